@@ -1,0 +1,7 @@
+"""The one exception that cuflash defines."""
+
+
+class BackendError(RuntimeError):
+    """The GPU, its driver, CuPy or NVRTC is missing or unfit. The message names the fix."""
+
+    __module__ = "cuflash"
