@@ -1,0 +1,13 @@
+// The block's dynamic shared memory.
+#pragma once
+
+#include "ptx/types.cuh"
+
+// All of it as one struct, on a multiple of 1,024 bytes as the swizzle needs.
+template <class Layout>
+DEVICE Layout& shared_memory() {
+  extern __shared__ __align__(1024) u8 shared_bytes[];
+  return *reinterpret_cast<Layout*>(shared_bytes);
+}
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }

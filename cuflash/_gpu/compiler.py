@@ -1,0 +1,101 @@
+"""Source to a file that `cupy.RawModule` loads, through NVRTC and a cache on disk. Needs no GPU.
+
+`RawModule(code=...)` would do both, but it wants the toolkit's headers, flushes denormals, and adds an `-arch`
+of its own, beside which NVRTC before 12.9 refuses `sm_90a`.
+"""
+
+import atexit
+import functools
+import hashlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cuflash._errors import BackendError
+
+INSTALL_HINT = (
+    'in a clone of cuflash, run pip install ".[cuda13]", or ".[cuda12]" if nvidia-smi shows a CUDA version below 13'
+)
+
+
+class Binary(NamedTuple):
+    code: bytes
+    report: str  # the compiler's warnings, and ptxas's account of registers and spills
+
+
+@functools.cache
+def nvrtc() -> Any:
+    try:
+        from cupy.cuda import nvrtc as module
+    except ImportError as error:
+        raise BackendError(f"CuPy cannot be imported ({error}): {INSTALL_HINT}") from error
+    try:
+        module.getVersion()
+    except Exception as error:
+        raise BackendError(f"NVRTC cannot be loaded ({error}): {INSTALL_HINT}") from error
+    return module
+
+
+def target(architecture: int) -> str:
+    """NVRTC's name for a card's machine code; the `a` unlocks wgmma."""
+    return "sm_90a" if architecture == 90 else f"sm_{architecture}"
+
+
+def build(source: str, target: str) -> Binary:
+    """Machine code for an `sm_` target, PTX for a `compute_` one."""
+    api = nvrtc()
+    program = api.createProgram(source, "cuflash.cu", (), ())
+    try:
+        api.compileProgram(program, _options(target))
+        code = api.getCUBIN(program) if target.startswith("sm_") else api.getPTX(program)
+        return Binary(code, api.getProgramLog(program))
+    except api.NVRTCError as error:
+        version = "{}.{}".format(*api.getVersion())
+        raise BackendError(f"NVRTC {version} failed on a kernel for {target}:\n{api.getProgramLog(program)}") from error
+    finally:
+        api.destroyProgram(program)
+
+
+def build_cached(source: str, target: str) -> Path:
+    """The built file. Its name is a hash of all that went into it, so a stale one is never found."""
+    digest = hashlib.sha256(repr((source, _options(target), nvrtc().getVersion())).encode()).hexdigest()
+    name = digest[:40] + (".cubin" if target.startswith("sm_") else ".ptx")
+    path = _cache_directory() / name
+    if os.access(path, os.R_OK):
+        return path
+    code = build(source, target).code
+    try:
+        return _publish(code, path)
+    except OSError:
+        return _publish(code, _temporary_directory() / name)
+
+
+def _options(target: str) -> tuple[str, ...]:
+    return (f"-arch={target}", "-std=c++17", "-default-device", "--ptxas-options=-v")
+
+
+def _publish(code: bytes, path: Path) -> Path:
+    """Another process sees all of the file or none of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(code)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(file.name, path)
+    return path
+
+
+def _cache_directory() -> Path:
+    if chosen := os.environ.get("CUFLASH_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "cuflash"
+
+
+@functools.cache
+def _temporary_directory() -> Path:
+    """Stands in for a cache that cannot be written."""
+    path = tempfile.mkdtemp(prefix="cuflash-")
+    atexit.register(shutil.rmtree, path, ignore_errors=True)
+    return Path(path)
