@@ -1,0 +1,71 @@
+"""Finds the framework that an array belongs to. One is touched only if the caller has imported it."""
+
+import importlib
+import sys
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from cuflash._settings import Settings, show
+from cuflash._validate import label
+from cuflash._values import SMALL_OPTIONS, host_values
+
+Arrays = dict[str, Any]
+
+
+class Framework(Protocol):
+    name: str
+
+    def call(self, arrays: Arrays, settings: Settings) -> Arrays:
+        """The results of a forward pass, or of a backward pass if `arrays` has `dout`. It may change the dict."""
+
+    def host_option(self, array: Any) -> NDArray[Any] | None:
+        """The values of an array, if it is a constant in host memory."""
+
+
+_BUILT_IN = {"numpy": "ndarray", "cupy": "ndarray", "torch": "Tensor", "jax": "Array"}
+_by_type: dict[type, Framework] = {}
+
+
+def register(array_type: type, framework: Framework) -> None:
+    """Hands calls whose q has exactly this type to `framework`."""
+    _by_type[array_type] = framework
+
+
+def framework_of(q: Any) -> Framework:
+    framework = _by_type.get(type(q)) or find(q)
+    if framework is None:
+        raise TypeError(f"q must be a CuPy, NumPy, torch, JAX or other DLPack array, got {show(q)}")
+    return framework
+
+
+def find(value: Any) -> Framework | None:
+    if type(value) in _by_type:
+        return _by_type[type(value)]
+    for module, array_type in _BUILT_IN.items():
+        if isinstance(value, getattr(sys.modules.get(module), array_type, ())):
+            register(type(value), _load(module))
+            return _by_type[type(value)]
+    return _load("dlpack") if hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__") else None
+
+
+def foreign_option(name: str, value: Any, framework: Framework) -> NDArray[Any]:
+    """An argument that is no array of q's framework and device. Only a small option on the host may be that."""
+    other = None if type(value) in (int, list) else find(value)
+    if name not in SMALL_OPTIONS:
+        got = f"a {other.name} array; frameworks cannot be mixed" if other else show(value)
+        raise TypeError(f"{name} must be a {framework.name} array, as q is, got {got}")
+    if other is None:
+        return host_values(name, value)
+    values = other.host_option(value)
+    if values is None:
+        raise TypeError(
+            f"{label(name)} must be a {framework.name} array on q's device, or a constant on the host; got a "
+            f"{other.name} array that is on another device or is being differentiated"
+        )
+    return host_values(name, values)
+
+
+def _load(module: str) -> Framework:
+    framework: Framework = importlib.import_module(f"{__name__}._{module}").FRAMEWORK
+    return framework

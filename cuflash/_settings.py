@@ -1,0 +1,118 @@
+"""The options that are plain Python values, checked and put in one form."""
+
+import functools
+import math
+import numbers
+import reprlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+LAYOUTS = ("bshd", "bhsd")
+BACKENDS = ("auto", "hopper", "portable", "cpu")
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Settings(NamedTuple):
+    scale: float | None
+    layout: str
+    window: tuple[int | None, int | None]  # `causal` is a right side of 0
+    softcap: float | None
+    dropout: float
+    deterministic: bool
+    backend: str
+    return_lse: bool
+    bias_grad: bool
+
+
+def read_settings(causal: Any, scale: Any, layout: Any, window: Any, *others: Any) -> Settings:
+    """`others` are the arguments of `_check` that follow the window's sides."""
+    left, right = (None, None) if window is None else pair("window", window, "(left, right)")
+    try:
+        return _remembered(causal, scale, layout, left, right, *others)
+    except TypeError:
+        pass  # Perhaps only an unhashable value, which deserves a better message than the cache's.
+    return _check(causal, scale, layout, left, right, *others)
+
+
+def pair(name: str, value: Any, form: str) -> tuple[Any, Any]:
+    if not isinstance(value, (tuple, list)):
+        raise TypeError(f"{name} must be a pair {form}, got {show(value)}")
+    if len(value) != 2:
+        raise ValueError(f"{name} must be a pair {form}, got {len(value)} items")
+    return value[0], value[1]
+
+
+def show(value: Any) -> str:
+    """A value as an error message quotes it."""
+    if value is None or isinstance(value, (numbers.Number, np.generic, str, list, tuple)):
+        return reprlib.repr(value)
+    return f"an object of type {type(value).__module__}.{type(value).__qualname__}".replace("builtins.", "")
+
+
+def _check(
+    causal: Any,
+    scale: Any,
+    layout: Any,
+    left: Any,
+    right: Any,
+    softcap: Any,
+    dropout: Any,
+    deterministic: Any,
+    backend: Any,
+    return_lse: Any,
+    bias_grad: Any,
+) -> Settings:
+    left, right = _window_side("left", left), _window_side("right", right)
+    settings = Settings(
+        scale=None if scale is None else _number("scale", scale),
+        layout=_choice("layout", layout, LAYOUTS),
+        window=(left, 0 if _flag("causal", causal) else right),
+        softcap=None if softcap is None else _number("softcap", softcap),
+        dropout=_number("dropout", dropout),
+        deterministic=_flag("deterministic", deterministic),
+        backend=_choice("backend", backend, BACKENDS),
+        return_lse=_flag("return_lse", return_lse),
+        bias_grad=_flag("bias_grad", bias_grad),
+    )
+    if settings.softcap is not None and settings.softcap <= 0:
+        raise ValueError(f"softcap must be above 0, or None for no cap, got {softcap}")
+    if not 0 <= settings.dropout < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
+    return settings
+
+
+# Typed, because 1, 1.0 and True are equal as keys but not equally valid.
+_remembered = functools.lru_cache(maxsize=256, typed=True)(_check)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, (numbers.Integral, np.bool_)) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {show(value)}")
+    return bool(value)
+
+
+def _number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a Python or NumPy number, got {show(value)}")
+    number = math.inf if isinstance(value, int) and abs(value) > _FLOAT32_MAX else float(value)
+    if not abs(number) <= _FLOAT32_MAX:
+        raise ValueError(f"{name} must be finite in float32, got {show(value)}")
+    return number
+
+
+def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{name} must be one of {', '.join(map(repr, choices))}, got {show(value)}")
+    return str(value)
+
+
+def _window_side(side: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"window's {side} side must be an int or None, got {show(value)}")
+    if int(value) < 0:
+        raise ValueError(f"window's {side} side must be at least 0, got {value}; an open side is None")
+    return int(value)

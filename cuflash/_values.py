@@ -1,0 +1,95 @@
+"""The checks that every call repeats, because they depend on values and addresses rather than shapes."""
+
+import numbers
+import os
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuflash._problem import ITEM_BYTES, ArraySpec, Problem
+from cuflash._settings import show
+from cuflash._validate import label
+
+LENGTHS = ("q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_k")
+POSITIONS = ("q_offset", "range_start", "range_stop")
+# The options that may live on the host whatever q's device is, and their dtype there.
+SMALL_OPTIONS = {
+    **dict.fromkeys((*LENGTHS, *POSITIONS, "seed"), "int64"),
+    "alibi_slopes": "float64",
+    "sinks": "float64",
+}
+
+
+def host_values(name: str, value: Any) -> NDArray[Any]:
+    """A compact copy of a small option that came as a number, a list or a NumPy array."""
+    dtype = SMALL_OPTIONS[name]
+    if name == "seed" and isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        value = np.uint64(int(value) % 2**64)
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{label(name)} must be a number, a list of numbers or an array, got {show(value)}") from error
+    kind = array.dtype.kind
+    if not (
+        kind in "iu" or array.size == 0 or (dtype == "float64" and (kind == "f" or array.dtype.name == "bfloat16"))
+    ):
+        expected = "integers of at most 64 bits" if dtype == "int64" else "real numbers"
+        got = f"dtype {array.dtype}" if isinstance(value, np.ndarray) else show(value)
+        raise TypeError(f"{label(name)} must hold {expected}, got {got}")
+    if kind == "u" and name != "seed":
+        array = np.asarray(np.minimum(array, np.uint64(2**63 - 1)))
+    return array.astype(dtype, order="C")
+
+
+def checks_device_values() -> bool:
+    return os.environ.get("CUFLASH_CHECK", "0") not in ("", "0")
+
+
+def check_lengths(name: str, values: NDArray[Any], problem: Problem) -> None:
+    """`name` is one of `LENGTHS`."""
+    limit, rows = (problem.q_length, "q") if name in ("q_lens", "cu_seqlens_q") else (problem.kv_length, "k")
+    entries = values.ravel().tolist()
+    if entries and not 0 <= min(entries) <= max(entries) <= limit:
+        wrong = min(entries) if min(entries) < 0 else max(entries)
+        raise ValueError(f"{name} must lie between 0 and {rows}'s length, {limit}; got {wrong}")
+    if name.startswith("cu_") and entries != sorted(entries):
+        raise ValueError(f"{name} must hold offsets that never decrease, such as [0, 3, 8]; got {show(entries)}")
+
+
+def check_distinct_elements(out: ArraySpec) -> None:
+    """Refuses an `out` that may hold two elements at one address, as a broadcast view does."""
+    if 0 in out.shape:
+        return
+    reach = 0
+    for stride, size in sorted((abs(stride), size) for stride, size in zip(out.strides, out.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            raise ValueError(f"out must not overlap itself, got shape {out.shape} with strides {out.strides}")
+        reach += stride * (size - 1)
+
+
+def extent(spec: ArraySpec) -> tuple[int, int]:
+    """The range of bytes that an array spans, from its first element."""
+    steps = [stride * (size - 1) for stride, size in zip(spec.strides, spec.shape, strict=True)]
+    low, high = sum(step for step in steps if step < 0), sum(step for step in steps if step > 0) + 1
+    return (0, 0) if 0 in spec.shape else (low * ITEM_BYTES[spec.dtype], high * ITEM_BYTES[spec.dtype])
+
+
+def share_memory(first: ArraySpec, first_address: int, second: ArraySpec, second_address: int) -> bool:
+    """Exact, so that interleaved slices of one buffer pass. No memory is read: it may be a GPU's."""
+    try:
+        views = view_at(first_address, first), view_at(second_address, second)
+        return bool(np.shares_memory(*views, max_work=100_000))  # type: ignore[arg-type, unused-ignore]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def view_at(address: int, spec: ArraySpec, *, readonly: bool = True, owner: object = None) -> NDArray[Any]:
+    """Memory as unsigned integers of `spec`'s width. The view keeps `owner` alive."""
+    size = ITEM_BYTES[spec.dtype]
+    if 0 in spec.shape:
+        return np.empty(spec.shape, f"u{size}")
+    strides = tuple(stride * size for stride in spec.strides)
+    interface = {"version": 3, "data": (address, readonly), "shape": spec.shape, "strides": strides}
+    return np.asarray(SimpleNamespace(__array_interface__={**interface, "typestr": f"<u{size}"}, owner=owner))
