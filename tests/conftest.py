@@ -1,0 +1,56 @@
+"""The `gpu` marker, the `backend` fixture and the Hypothesis profiles (`--hypothesis-profile long`)."""
+
+import os
+
+# JAX would otherwise take most of the card, and parallel workers would each start a thread per core.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+pytest.register_assert_rewrite("support")
+
+from support import backends
+
+from cuflash import _gpu
+
+_SEEDED = settings(
+    derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck), report_multiple_bugs=False
+)
+# Shrinking one failure of a kernel can take longer than the whole suite.
+settings.register_profile("quick", _SEEDED, max_examples=20, phases=[Phase.explicit, Phase.generate])
+settings.register_profile("long", _SEEDED, max_examples=400)
+settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
+
+
+@pytest.fixture(
+    params=[pytest.param(one, marks=[pytest.mark.gpu] * one.on_gpu, id=one.name) for one in backends.available()]
+)
+def backend(request):
+    """Each backend of this machine. A test with a `variant` parameter gets only those that run it."""
+    return request.param
+
+
+def pytest_make_parametrize_id(val, argname):
+    return str(val) if argname == "variant" else None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    def applies(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        chosen = parameters.get("backend")
+        return not isinstance(chosen, backends.Backend) or chosen.runs(parameters.get("variant"))
+
+    items[:] = filter(applies, items)
+    if not _gpu.usable():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -1,0 +1,189 @@
+"""Every way in which this machine can run cuflash, behind one interface: NumPy arrays in and out.
+
+A GPU sees each array with the strides and the alignment that it has on the host, so a small option given as a NumPy
+array lives on the device, and one given as a Python number or list on the host. Results and workspace start as NaN.
+"""
+
+import ctypes
+import functools
+from unittest import mock
+
+import numpy as np
+
+import cuflash
+from cuflash import _cpu, _gpu, _values
+from cuflash._problem import ArraySpec
+from cuflash._validate import validate
+from support import accuracy
+from support.storage import poisoned
+from support.variants import PLAIN, WIDE, dtype_named
+
+OLDER_CARDS = {75: 65_536, 80: 166_912, 86: 101_376}  # the bytes of shared memory that a block may have
+
+
+class Backend:
+    """`family` is the value of `backend=`."""
+
+    on_gpu = False
+    emulated = False
+    example_share = 1.0  # of the Hypothesis profile's examples
+    work = 3e7  # bounds the size of a drawn case
+
+    def __init__(self, name, family):
+        self.name, self.family = name, family
+
+    def __repr__(self):
+        return self.name
+
+    def runs(self, variant):
+        """Whether a test of `variant` is for this backend. `None` stands for a test that names no variant."""
+        if variant is None or self.family != "hopper":
+            return True
+        return variant.dtype in ("float16", "bfloat16") and max(variant.head_size, variant.value_size) <= 256
+
+    def attention(self, *arrays, **options):
+        return self._call(cuflash.attention, arrays, options | {"backend": self.family})
+
+    def attention_backward(self, *arrays, **options):
+        return self._call(cuflash.attention_backward, arrays, options | {"backend": self.family})
+
+    def results(self, *arrays, **options):
+        return accuracy.results(self.attention, self.attention_backward, *arrays, **options)
+
+    def _call(self, function, arrays, options):
+        return function(*arrays, **options)
+
+
+class CuPyBackend(Backend):
+    """The public functions on CuPy arrays."""
+
+    on_gpu = True
+
+    def _call(self, function, arrays, options):
+        import cupy
+
+        arrays, options = to_cupy(arrays), {name: to_cupy(value) for name, value in options.items()}
+        with cupy.cuda.using_allocator(_allocate_poisoned):
+            return to_numpy(function(*arrays, **options))
+
+
+class Direct(Backend):
+    """Takes a framework's place beneath the public functions, and hands the problem to `execute`.
+
+    Like a GPU call, it reads no value of an array, so lengths that are out of range get through.
+    """
+
+    def _call(self, function, arrays, options):
+        with mock.patch("cuflash._api.framework_of", lambda q: self):
+            return function(*arrays, **options)
+
+    def call(self, arrays, settings):
+        on_host = {name for name, value in arrays.items() if not isinstance(value, np.ndarray)}
+        arrays = {name: _values.host_values(name, x) if name in on_host else x for name, x in arrays.items()}
+        validated = validate({name: _spec(x, name in on_host) for name, x in arrays.items()}, settings)
+        results = {name: poisoned(spec.shape, dtype_named(spec.dtype)) for name, spec in validated.results.items()}
+        self.execute(validated.problem, [validated.canonical(name, x) for name, x in (arrays | results).items()])
+        return arrays | results if "dout" not in arrays else results
+
+    def execute(self, problem, views):
+        _cpu.run(problem, views)
+
+
+class OlderCard(Direct):
+    """The portable kernels as PTX for an older architecture, held to its shared memory."""
+
+    on_gpu = True
+    example_share = 0.4
+
+    def __init__(self, architecture):
+        super().__init__(f"portable_sm{architecture}", "portable")
+        self._architecture = architecture
+
+    def runs(self, variant):
+        return variant in PLAIN
+
+    @functools.cached_property
+    def _device(self):
+        return _gpu.Device(0, architecture=self._architecture, shared_bytes=OLDER_CARDS[self._architecture])
+
+    def execute(self, problem, views):
+        plan, specs = _gpu.plan(problem, self._device), problem.arrays.values()
+        copies = [view if spec.on_host else to_cupy(view) for spec, view in zip(specs, views, strict=True)]
+        values = [copy if spec.on_host else copy.data.ptr for spec, copy in zip(specs, copies, strict=True)]
+        workspace = _allocate_poisoned(plan.workspace_bytes)
+        plan.launch(values, workspace.ptr, 0)
+        written = ("dq", "dk", "dv", "dbias", "dsinks") if problem.backward else ("out", "lse")
+        for name, view, copy in zip(problem.arrays, views, copies, strict=True):
+            if name in written:
+                view[...] = to_numpy(copy)
+
+
+class Emulated(Direct):
+    """The kernels' own source, compiled for the host."""
+
+    emulated = True
+    example_share = 0.2
+    work = 1.5e7
+
+    def __init__(self, family):
+        super().__init__(f"{family}_emulated", family)
+
+    def runs(self, variant):
+        return variant not in WIDE and super().runs(variant)
+
+    def execute(self, problem, views):
+        import emulator
+
+        emulator.run(problem, views)
+
+
+CPU = Backend("cpu", "cpu")
+
+
+@functools.cache
+def available():
+    if not _gpu.usable():
+        return [CPU]
+    card = _gpu.device(0)
+    families = ["hopper", "portable"] if card.architecture == 90 else ["portable"]
+    older = [number for number, size in OLDER_CARDS.items() if number < card.architecture and size <= card.shared_bytes]
+    return [CPU, *(CuPyBackend(family, family) for family in families), *map(OlderCard, older)]
+
+
+def to_cupy(value):
+    """Copies the whole span of memory that an array covers, to an address with the same alignment."""
+    import cupy
+
+    if isinstance(value, tuple):
+        return tuple(map(to_cupy, value))
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.size == 0:
+        return cupy.empty(value.shape, value.dtype)
+    low, high = _values.extent(_spec(value))
+    address = value.ctypes.data + low
+    memory = _allocate_poisoned(high - low + 512) + address % 256
+    memory.copy_from_host(ctypes.c_void_p(address), high - low)
+    return cupy.ndarray(value.shape, value.dtype, memory + -low, value.strides)
+
+
+def to_numpy(value):
+    if isinstance(value, cuflash.Gradients):
+        return cuflash.Gradients(**{name: to_numpy(getattr(value, name)) for name in accuracy.GRADIENTS})
+    if isinstance(value, tuple):
+        return tuple(map(to_numpy, value))
+    # As integers, because CuPy's own copy kernels need the toolkit's headers for 16-bit floats.
+    return None if value is None else value.view(f"u{value.itemsize}").get().view(value.dtype)
+
+
+def _allocate_poisoned(size):
+    import cupy
+
+    memory = cupy.get_default_memory_pool().malloc(size)
+    memory.memset(0xFF, size)
+    return memory
+
+
+def _spec(array, on_host=False):
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    return ArraySpec(array.shape, strides, array.dtype.name, on_host or array.ctypes.data % 16 == 0, on_host)

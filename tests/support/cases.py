@@ -1,0 +1,218 @@
+"""Hypothesis draws a `Case`, the outline of a call; its seed fills in the arrays and the options' values."""
+
+import math
+import zlib
+from dataclasses import dataclass
+
+import hypothesis
+import numpy as np
+from hypothesis import strategies as st
+
+from support.storage import STORAGES, stored
+from support.variants import Variant, dtype_named
+
+# Every tile size in use, and one more or less.
+_EDGES = [size + step for size in (16, 64, 128, 192, 256, 384, 512) for step in (-1, 0, 1)]
+_lengths = st.one_of(st.integers(1, 150), st.sampled_from(_EDGES), st.sampled_from(range(150, 640)), st.integers(0, 9))
+_storages = st.sampled_from(("compact",) * 3 + STORAGES)
+
+
+@dataclass(frozen=True)
+class Case:
+    variant: Variant
+    q_length: int  # packed: on average
+    kv_length: int
+    batch: tuple = (2,)  # packed: its product counts the sequences. Empty: 2-D arrays
+    kv_heads: int = 1
+    group: int = 2
+    missing_channels: int = 0  # fewer than 16 leave the kernel the same
+    layout: str = "bshd"
+    storages: tuple = ("compact",) * 4  # of q, k, v and dout
+    values: str = "normal"
+    q_offset: bool = False
+    sinks: bool = False
+    dlse: bool = False
+    on_host: bool = False  # small options come as Python numbers and lists
+    seed: int = 0
+
+    def build(self):
+        """q, k, v, dout, dlse and the options. Padding holds NaN."""
+        rng, variant = np.random.default_rng(self.seed), self.variant
+        packed, heads = "packed" in variant, self.kv_heads * self.group
+        sequences = (math.prod(self.batch),) if packed else self.batch
+        batch, factor = ((), sequences[0]) if packed else (self.batch, 1)
+        q_length, kv_length = factor * self.q_length, factor * self.kv_length
+
+        options = _score_options(self, rng, sequences)
+        options |= _visibility_options(self, rng, sequences, (*batch, heads, q_length, kv_length))
+        real_q = _real_rows(batch, q_length, options.get("cu_seqlens_q"), options.get("q_lens"))
+        real_k = _real_rows(batch, kv_length, options.get("cu_seqlens_k"), options.get("kv_lens"))
+
+        arrays = []
+        sizes = (variant.head_size, variant.head_size, variant.value_size, variant.value_size)
+        for real, size, storage in zip((real_q, real_k, real_k, real_q), sizes, self.storages, strict=True):
+            size -= self.missing_channels * (size % 16 == 0)
+            x = rng.standard_normal((*real.shape, heads if real is real_q else self.kv_heads, size))
+            x = {"normal": x, "large": 4 * x, "offset": x + 2 * rng.standard_normal(size)}[self.values]
+            x[~real] = np.nan
+            x = x if packed else x[:, 0] if not batch else x.swapaxes(-2, -3) if self.layout == "bhsd" else x
+            arrays.append(stored(x.astype(dtype_named(variant.dtype)), storage, shift=int(rng.integers(1, 4))))
+
+        dlse = np.where(real_q[..., None, :], rng.standard_normal((*batch, heads, q_length)), np.nan)
+        dlse = stored(dlse.astype(np.float64 if variant.dtype == "float64" else np.float32), rng.choice(STORAGES))
+        if self.on_host:
+            small = ("q_offset", "q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", "alibi_slopes", "seed")
+            options |= {name: options[name].tolist() for name in small if name in options}
+        return *arrays, dlse if self.dlse else None, options | {"layout": self.layout}
+
+
+@st.composite
+def cases(draw, variant, work=4e7):
+    """Cases of `variant` with at most about `work` multiplications in q @ k."""
+    q_length = draw(_lengths)
+    kv_length = draw(st.one_of(_lengths, st.just(q_length)))
+    batch = draw(st.sampled_from([(2,), (1,), (3,), (5,), (2, 2), (1, 3), (2, 1, 2), ()]))
+    kv_heads, group = draw(st.integers(1, 3)), draw(st.sampled_from([1, 1, 2, 3, 4, 6, 7, 16]))
+    if batch == ():
+        kv_heads = group = 1
+
+    def too_large():
+        # The reference takes all packed queries against all packed keys.
+        sequences = math.prod(batch) ** (1.5 if "packed" in variant else 1)
+        scores = sequences * kv_heads * group * max(q_length, 96) * max(kv_length, 96)
+        return scores * max(variant.head_size, 64) > work
+
+    while too_large() and kv_heads * group * math.prod(batch) > 1:
+        if group >= max(kv_heads, *batch):
+            group //= 2
+        elif kv_heads >= max(batch):
+            kv_heads -= 1
+        else:
+            batch = tuple(size - (axis == batch.index(max(batch))) for axis, size in enumerate(batch))
+    return Case(
+        variant,
+        q_length,
+        kv_length,
+        batch,
+        kv_heads,
+        group,
+        missing_channels=draw(st.sampled_from([0, 0, 0, 8, 3])),
+        layout=draw(st.sampled_from(["bshd", "bhsd"])),
+        storages=draw(st.tuples(*[_storages] * 4)),
+        values=draw(st.sampled_from(["normal", "normal", "normal", "large", "offset"])),
+        q_offset=draw(st.booleans()),
+        sinks=draw(st.booleans()),
+        dlse=draw(st.booleans()),
+        on_host=draw(st.booleans()),
+        seed=draw(st.integers(0, 2**32)),
+    )
+
+
+def for_all(backend, variant, share=1.0):
+    """Run the decorated function at once on drawn cases: `share` of as many as the profile gives this backend."""
+
+    def run(check):
+        examples = max(round(hypothesis.settings().max_examples * backend.example_share * share), 2)
+        test = hypothesis.settings(max_examples=examples)(hypothesis.given(cases(variant, backend.work))(check))
+        # Left to itself, a derandomised test would draw the same shapes for every variant.
+        hypothesis.seed(zlib.crc32(f"{check.__qualname__} {variant}".encode()))(test)()
+
+    return run
+
+
+def _score_options(case, rng, sequences):
+    variant, heads, options = case.variant, case.kv_heads * case.group, {}
+    floats = [np.float32, np.float32, np.float64, dtype_named(variant.dtype)]
+    if "reversed" in variant:
+        options["scale"] = float(rng.choice([-1, -1, -1, -0.5, 0])) / math.sqrt(variant.head_size)
+    elif rng.random() < 0.3:
+        options["scale"] = rng.uniform(0.3, 1.2) / math.sqrt(variant.head_size)
+    if "softcap" in variant:
+        options["softcap"] = float(rng.choice([1.5, 5, 30]))
+    if "alibi" in variant:
+        shape = (heads,) if rng.random() < 0.5 else (*sequences, heads)
+        options["alibi_slopes"] = rng.uniform(0, 0.04, shape).astype(floats[rng.integers(4)])
+    if case.sinks:
+        options["sinks"] = rng.normal(1, 2, heads).astype(floats[rng.integers(4)])
+    if "dropout" in variant:
+        options["dropout"] = float(rng.choice([0.1, 0.1, 0.5, 0.9, 1e-3]))
+        dtype = [np.int32, np.int64][rng.integers(2)]
+        options["seed"] = rng.integers(0, np.iinfo(dtype).max, (), dtype)
+    if "deterministic" in variant:
+        options["deterministic"] = True
+    return options
+
+
+def _visibility_options(case, rng, sequences, scores_shape):
+    variant, options = case.variant, {}
+    *batch, _, q_length, kv_length = scores_shape
+    q_sizes, k_sizes, integer = q_length, kv_length, [np.int32, np.int64][rng.integers(2)]
+
+    def between(low, high, shape):
+        return np.asarray(rng.integers(low, np.add(high, 1), shape), integer)
+
+    def squeezed(shape):
+        return tuple(1 if rng.random() < 0.25 else size for size in shape)
+
+    def dense_shape():
+        return squeezed(scores_shape[-2:] if not batch or rng.random() < 0.3 else scores_shape)
+
+    if "causal" in variant:
+        options["causal"] = True
+    if "window" in variant:
+        options["window"] = tuple(int(rng.integers(rng.choice([4, 100, 300, 700]))) for _ in range(2))
+    if "packed" in variant:
+        q_edges = _edges(rng, sequences[0], q_length).astype(integer)
+        same = q_length == kv_length and rng.random() < 0.7
+        k_edges = q_edges if same else _edges(rng, sequences[0], kv_length).astype(integer)
+        options |= {"cu_seqlens_q": q_edges, "cu_seqlens_k": k_edges}
+        q_sizes, k_sizes = np.diff(q_edges), np.diff(k_edges)
+    if "lengths" in variant:
+        for name, sizes in [("kv_lens", k_sizes), ("q_lens", q_sizes)][: rng.choice([1, 2, 2])]:
+            options[name] = between(np.where(rng.random(sequences) < 0.3, 0, sizes // 2), sizes, sequences)
+    if case.q_offset or ("lengths" in variant and (q_length != kv_length or "packed" in variant)):
+        options["q_offset"] = between(-case.q_length // 3, case.kv_length // 2, sequences if rng.random() < 0.6 else ())
+    if "key_range" in variant:
+        options["key_range"] = _key_range(rng, squeezed((*batch, q_length)) if batch else (q_length,), case, integer)
+    if "mask" in variant:
+        options["mask"] = stored(_pattern(rng, dense_shape()).astype(variant.mask_dtype), rng.choice(STORAGES))
+    if "bias" in variant:
+        bias = rng.standard_normal(dense_shape())
+        bias[~_pattern(rng, bias.shape)] = rng.choice([-np.inf, -65504 if variant.bias_dtype == "float16" else -1e9])
+        options["bias"] = stored(bias.astype(dtype_named(variant.bias_dtype)), rng.choice(STORAGES))
+    return options
+
+
+def _edges(rng, count, total):
+    """Packed offsets, which may leave a sequence empty and rows over."""
+    end = total if rng.random() < 0.6 else int(rng.integers(total * 3 // 4, total + 1))
+    edges = np.array([0, *np.sort(rng.integers(0, end + 1, count - 1)), end])
+    if count > 2 and rng.random() < 0.4:
+        edges[1] = edges[2]
+    return edges
+
+
+def _key_range(rng, shape, case, integer):
+    length, kind = case.kv_length, rng.choice(["documents", "scattered", "one side"])
+    if kind == "documents":
+        size = rng.integers(length // 4, length + 1) + 1
+        start = np.broadcast_to(np.arange(shape[-1]) % max(length, 1) // size * size, shape).astype(integer)
+        return start, start + integer(size)
+    stop = rng.integers(length // 3, length + 20, shape).astype(integer)
+    return rng.integers(-20, length // 2 + 1, shape).astype(integer) if kind == "scattered" else length // 5, stop
+
+
+def _pattern(rng, shape):
+    """Mostly true, in blocks that make tiles empty, full and partial."""
+    size = rng.choice([50, 128, 256])
+    density = rng.choice([0, 0.5, 0.95, 1, 1, 1], (*shape[:-2], shape[-2] // size + 1, shape[-1] // size + 1))
+    density[..., 0, 0] = rng.choice([0.7, 1])
+    return rng.random(shape) < density.repeat(size, -2).repeat(size, -1)[..., : shape[-2], : shape[-1]]
+
+
+def _real_rows(batch, length, edges, lengths):
+    rows = np.arange(length)
+    if edges is None:
+        return np.broadcast_to(rows < (length if lengths is None else lengths[..., None]), (*batch, length))
+    ends = edges[1:] if lengths is None else edges[:-1] + lengths
+    return ((edges[:-1, None] <= rows) & (rows < ends[:, None])).any(0)

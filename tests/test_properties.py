@@ -1,0 +1,50 @@
+"""Out, lse and every gradient against the reference, over the whole pool of variants."""
+
+import itertools
+
+import pytest
+from support.accuracy import check
+from support.cases import Case, for_all
+from support.variants import ALL_DENSE, ALL_PACKED, CORE, FEATURES, OPTIONS, PLAIN, WIDE
+
+
+def check_case(backend, case):
+    *arrays, options = case.build()
+    check(backend, *arrays, normal=case.values == "normal", **options)
+
+
+@pytest.mark.parametrize("variant", CORE + WIDE)
+def test_drawn_cases(backend, variant):
+    @for_all(backend, variant)
+    def _(case):
+        check_case(backend, case)
+
+
+@pytest.mark.parametrize("variant", CORE + WIDE)
+def test_long_sequences(backend, variant):
+    """Several tiles along both axes, the last ones partial, however few cases are drawn."""
+    wide = variant.head_size > 128 and backend.emulated
+    case = Case(variant, 397, 530, batch=(1,) if wide else (2,), group=1 if wide else 2, sinks=True, dlse=True, seed=1)
+    check_case(backend, case)
+
+
+@pytest.mark.parametrize("variant", [*PLAIN[:4], ALL_DENSE, ALL_PACKED])
+def test_more_tiles_than_blocks(backend, variant):
+    """A persistent block carries its barriers and buffers from one tile to the next."""
+    check_case(backend, Case(variant, 200, 140, batch=(2,), kv_heads=80 if backend.on_gpu else 3, group=1, seed=2))
+
+
+def test_core_pool_has_every_pair_of_options():
+    refused = [{"packed", "mask"}, {"packed", "bias"}]
+    for pair in map(set, itertools.combinations(OPTIONS, 2)):
+        assert any(pair <= variant.options for variant in CORE) == (pair not in refused), pair
+
+
+def test_core_pool_has_every_feature_without_each_other():
+    for present, absent in itertools.permutations(FEATURES, 2):
+        assert any(present in variant and absent not in variant for variant in CORE), (present, absent)
+
+
+def test_core_pool_has_all_options_at_once():
+    assert ALL_DENSE.options == set(OPTIONS) - {"packed"}
+    assert ALL_PACKED.options == set(OPTIONS) - {"mask", "bias"}
