@@ -1,0 +1,11 @@
+#pragma once
+
+#include "ptx/types.cuh"
+
+DEVICE void atomic_add(float* global, float a, float b, float c, float d) {
+  emulator::check_global("atomic_add", global, 16, 16, true);
+  global[0] += a;
+  global[1] += b;
+  global[2] += c;
+  global[3] += d;
+}

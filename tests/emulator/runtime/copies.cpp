@@ -1,0 +1,138 @@
+// Asynchronous copies. Each poisons its destination when it starts, and happens only when it is waited for.
+#include <algorithm>
+#include <vector>
+
+#include "runtime.h"
+
+namespace emulator {
+namespace {
+
+struct Copy {
+  void* destination;
+  const void* source;
+  int bytes, read_bytes;
+  long group;
+};
+
+struct Copies {
+  std::vector<Copy> pending;
+  long committed;
+} queues[2][kMaxThreads];
+
+// What device.py writes in place of the driver's encoding.
+struct TensorMap {
+  u64 tag, address, extents[5], strides[4];
+  u32 box[5];
+};
+constexpr u64 kTensorMapTag = 0x70616d726f736e65;
+constexpr int kRowBytes = 128;
+
+void enqueue(Queue queue, void* destination, const void* source, int bytes, int read_bytes) {
+  Copies& copies = queues[queue][current_thread];
+  copies.pending.push_back({destination, source, bytes, read_bytes, copies.committed});
+}
+
+void finish(Queue queue, const Copy& copy) {
+  if (queue == kCpAsync) {
+    memset(copy.destination, 0, copy.bytes);
+    if (copy.read_bytes) memcpy(copy.destination, copy.source, copy.read_bytes);
+    note_shared_write(copy.destination, copy.bytes);
+  } else {
+    for (int index = 0; index < copy.bytes / 4; ++index) {
+      static_cast<float*>(copy.destination)[index] += static_cast<const float*>(copy.source)[index];
+    }
+  }
+}
+
+void check_bulk(const char* name, const void* shared, const void* global, int bytes, bool write) {
+  if (bytes <= 0 || bytes % 16) fail("%s of %d bytes, which is no positive multiple of 16", name, bytes);
+  check_shared(name, shared, bytes, 16);
+  check_global(name, global, bytes, 16, write);
+}
+
+// Calls `visit` with the number of each row of the box that lies in the array, its first element there, that
+// element's column in the box, and the number of elements.
+template <class Visit>
+void visit_rows(const Load& load, Visit visit) {
+  const auto& map = reinterpret_cast<const TensorMap&>(load.map);
+  const long first = std::max(0, load.corner[0]);
+  const long count = std::min<long>(map.extents[0], long(load.corner[0]) + map.box[0]) - first;
+  for (int row = 0; row < load.bytes / kRowBytes; ++row) {
+    u64 address = map.address + 2 * first;
+    bool inside = count > 0;
+    for (u32 axis = 1, rest = row; axis < 5; rest /= map.box[axis++]) {
+      const u64 coordinate = long(load.corner[axis]) + rest % map.box[axis];
+      inside &= coordinate < map.extents[axis];
+      address += coordinate * map.strides[axis - 1];
+    }
+    if (inside) visit(row, reinterpret_cast<const u16*>(address), first - load.corner[0], count);
+  }
+}
+
+void land_box(const Load& load) {
+  memset(load.shared, 0, load.bytes);
+  const u32 start = shared_address(load.shared);
+  visit_rows(load, [&](int row, const u16* source, long column, long count) {
+    u16 values[kRowBytes / 2] = {};
+    memcpy(values + column, source, 2 * count);
+    for (int chunk = 0; chunk < kRowBytes / 16; ++chunk) {
+      memcpy(shared_window + swizzle(start + row * kRowBytes + 16 * chunk), values + 8 * chunk, 16);
+    }
+  });
+}
+
+}  // namespace
+
+void begin_block_copies() {
+  for (auto& queue : queues) {
+    for (u32 thread = 0; thread < launch.threads; ++thread) queue[thread].pending.clear();
+  }
+}
+
+void end_thread_copies() {
+  if (!queues[kBulk][current_thread].pending.empty()) fail("the thread ends while bulk_add still reads shared memory");
+}
+
+void commit(Queue queue) { ++queues[queue][current_thread].committed; }
+
+void wait(Queue queue, int pending) {
+  Copies& copies = queues[queue][current_thread];
+  auto copy = copies.pending.begin();
+  for (; copy != copies.pending.end() && copy->group < copies.committed - pending; ++copy) finish(queue, *copy);
+  copies.pending.erase(copies.pending.begin(), copy);
+}
+
+void cp_async(void* shared, const void* global, int bytes, int read_bytes) {
+  check_shared("cp_async", shared, bytes, bytes);
+  if (read_bytes) check_global("cp_async", global, read_bytes, bytes, false);
+  memset(shared, kPoison, bytes);
+  enqueue(kCpAsync, shared, global, bytes, read_bytes);
+}
+
+void bulk_add(float* global, const float* shared, int bytes) {
+  check_bulk("bulk_add", shared, global, bytes, true);
+  for (int offset = 0; offset < bytes; offset += 16) check_fenced("bulk_add", shared_address(shared) + offset);
+  enqueue(kBulk, global, shared, bytes, bytes);
+}
+
+void bulk_load(void* shared, const void* global, int bytes, void* barrier) {
+  check_bulk("bulk_load", shared, global, bytes, false);
+  poison(shared, bytes);
+  auto land = [](const Load& load) { memcpy(load.shared, load.global, load.bytes); };
+  barrier_attach(barrier, {land, static_cast<u8*>(shared), bytes, global});
+}
+
+void tma_load(void* shared, const void* opaque, void* barrier, const int (&corner)[5]) {
+  const auto& map = *static_cast<const TensorMap*>(opaque);
+  if (map.tag != kTensorMapTag || !map.address) fail("tma_load with a tensor map that is not filled in");
+  if (corner[0] % 8) fail("misaligned tma_load: the box starts at column %d, not on a multiple of 16 bytes", corner[0]);
+  Load load{land_box, static_cast<u8*>(shared), int(kRowBytes * map.box[1] * map.box[2] * map.box[3] * map.box[4])};
+  memcpy(load.map, &map, sizeof map);
+  memcpy(load.corner, corner, sizeof corner);
+  check_shared("tma_load", shared, load.bytes, 128);
+  visit_rows(load, [](int, const u16* row, long, long count) { check_global("tma_load", row, 2 * count, 16, false); });
+  poison(shared, load.bytes);
+  barrier_attach(barrier, load);
+}
+
+}  // namespace emulator

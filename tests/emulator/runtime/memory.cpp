@@ -1,0 +1,152 @@
+// Shared memory, and the checks of every access. g++'s sanitizer options make a kernel call the hooks at the end.
+#include <link.h>
+
+#include "runtime.h"
+
+namespace emulator {
+namespace {
+
+// Margins, so that an access just outside shared memory is reported as that.
+alignas(1024) u8 shared_storage[3 * kSharedWindow];
+
+// For each 16 bytes of shared memory, who wrote it last, and how many fences that thread had passed by then.
+struct Write {
+  u32 thread, fences;
+};
+Write writes[kSharedWindow / 16];
+u32 fences[kMaxThreads];
+
+// The kernel's own constants and `__device__` variables.
+Range image;
+
+bool contains(u64 start, u64 size, const void* address, u64 bytes) {
+  return u64(address) - start <= size && bytes <= size - (u64(address) - start);
+}
+
+bool on_stack(const void* address) { return u64(address) - u64(stacks) < kMaxThreads * kStackBytes; }
+
+void check_alignment(const char* name, const void* address, int alignment) {
+  if (u64(address) & (alignment - 1)) fail("misaligned %s: %p is no multiple of %d", name, address, alignment);
+}
+
+__attribute__((noinline)) void check_access(const void* address, long bytes, bool write) {
+  if (contains(u64(shared_storage), sizeof shared_storage, address, 1)) {
+    check_shared(write ? "store" : "load", address, bytes, 1);
+    if (write) note_shared_write(address, bytes);
+  } else if (!contains(image.start, image.bytes, address, bytes)) {
+    check_global(write ? "store" : "load", address, bytes, 1, write);
+  }
+}
+
+int find_image(dl_phdr_info* object, size_t, void*) {
+  if (object->dlpi_addr != image.start) return 0;
+  for (int index = 0; index < object->dlpi_phnum; ++index) {
+    const auto& segment = object->dlpi_phdr[index];
+    if (segment.p_type == PT_LOAD) image.bytes = segment.p_vaddr + segment.p_memsz;
+  }
+  return 1;
+}
+
+}  // namespace
+
+u8* shared_window = shared_storage + kSharedWindow;
+
+void begin_launch_memory() {
+  image.start = kernel_image(reinterpret_cast<void*>(launch.entry));
+  dl_iterate_phdr(find_image, nullptr);
+}
+
+void begin_block_memory() {
+  poison(shared_base(), launch.shared_bytes);
+  for (u32 thread = 0; thread < launch.threads; ++thread) fences[thread] = 1;
+}
+
+void* shared_base() { return shared_window + kSharedOrigin; }
+
+unsigned shared_address(const void* pointer) {
+  if (!contains(u64(shared_storage), sizeof shared_storage, pointer, 1)) fail("%p is not in shared memory", pointer);
+  return static_cast<const u8*>(pointer) - shared_window;
+}
+
+void check_shared(const char* name, const void* address, long bytes, int alignment) {
+  if (!contains(u64(shared_base()), launch.shared_bytes, address, bytes)) {
+    fail("out-of-bounds shared %s: %ld bytes at offset %ld of %u", name, bytes, u64(address) - u64(shared_base()),
+         launch.shared_bytes);
+  }
+  check_alignment(name, address, alignment);
+}
+
+void check_global(const char* name, const void* address, long bytes, int alignment, bool write) {
+  check_alignment(name, address, alignment);
+  const Range *const begin = launch.ranges, *const end = begin + launch.range_count;
+  for (const Range* range = begin; range != end; ++range) {
+    if (!contains(range->start, range->bytes, address, bytes)) continue;
+    if (write && !range->writable) fail("global %s to a read-only array of %lu bytes", name, range->bytes);
+    return;
+  }
+  auto distance = [&](const Range* range) { return __builtin_labs(u64(address) - range->start - range->bytes / 2); };
+  const Range* nearest = begin;
+  for (const Range* range = begin; range != end; ++range) {
+    if (distance(range) - long(range->bytes / 2) < distance(nearest) - long(nearest->bytes / 2)) nearest = range;
+  }
+  fail("out-of-bounds global %s: %ld bytes at %p, offset %ld of the nearest array, which has %lu bytes", name, bytes,
+       address, u64(address) - nearest->start, nearest->bytes);
+}
+
+void poison(void* shared, long bytes) {
+  memset(shared, kPoison, bytes);
+  memset(&writes[shared_address(shared) / 16], 0, (bytes + 15) / 16 * sizeof(Write));
+}
+
+void note_shared_write(const void* address, long bytes) {
+  const u32 first = static_cast<const u8*>(address) - shared_window;
+  for (u32 chunk = first / 16; chunk * 16 < first + bytes; ++chunk) {
+    writes[chunk] = {current_thread, fences[current_thread]};
+  }
+}
+
+void fence_async_proxy() { ++fences[current_thread]; }
+
+void check_fenced(const char* name, u32 address) {
+  const Write& write = writes[address / 16];
+  if (write.fences == fences[write.thread]) {
+    fail("%s reads shared offset %u, which thread %u wrote with no fence_async_proxy since", name,
+         address - kSharedOrigin, write.thread);
+  }
+}
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+void __asan_loadN_noabort(const void* address, long bytes) {
+  if (!on_stack(address)) check_access(address, bytes, false);
+}
+void __asan_storeN_noabort(const void* address, long bytes) {
+  if (!on_stack(address)) check_access(address, bytes, true);
+}
+
+#define SIZED_HOOKS(bytes)                                       \
+  void __asan_load##bytes##_noabort(const void* address) {       \
+    if (!on_stack(address)) check_access(address, bytes, false); \
+  }                                                              \
+  void __asan_store##bytes##_noabort(const void* address) {      \
+    if (!on_stack(address)) check_access(address, bytes, true);  \
+  }
+SIZED_HOOKS(1)
+SIZED_HOOKS(2)
+SIZED_HOOKS(4)
+SIZED_HOOKS(8)
+SIZED_HOOKS(16)
+
+void __asan_handle_no_return() {}
+
+void __ubsan_handle_type_mismatch_v1_abort(const void*, const void* address) {
+  fail("misaligned access at %p", address);
+}
+
+// The GPU and the host disagree about its result.
+void __ubsan_handle_shift_out_of_bounds_abort(const void*, long, long count) { fail("a shift by %d bits", int(count)); }
+}
+#pragma GCC visibility pop
+
+}  // namespace emulator
