@@ -23,7 +23,7 @@ COMMON_FLAGS = """
 RUNTIME_FLAGS = "-O2 -flto -fno-semantic-interposition -U_FORTIFY_SOURCE -Wall -Wno-psabi"
 # The sanitizers call the hooks in runtime/memory.cpp; their own libraries are not linked.
 KERNEL_FLAGS = """
-    -O1 -g1 -fexpensive-optimizations -fno-finite-loops -fno-gnu-unique -fno-threadsafe-statics
+    -O1 -gdwarf-4 -g1 -fexpensive-optimizations -fno-finite-loops -fno-gnu-unique -fno-threadsafe-statics
     -ftrivial-auto-var-init=pattern -Wno-unknown-pragmas -Wno-psabi -Werror=return-type -fmax-errors=5
     -fsanitize=kernel-address,alignment,shift-exponent -fno-sanitize-recover=alignment,shift-exponent
     --param=asan-instrumentation-with-call-threshold=0 --param=asan-stack=0 --param=asan-globals=0

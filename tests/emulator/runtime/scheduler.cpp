@@ -19,15 +19,16 @@
 extern "C" void emulator_switch(void** save, void* resume);
 #if defined(__x86_64__)
 constexpr int kSavedWords = 8, kResumeWord = 6;
-asm(R"(.text
+asm(R"(.pushsection .text; .globl emulator_switch; .hidden emulator_switch
 emulator_switch:
   push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
   mov %rsp, (%rdi); mov %rsi, %rsp
   pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
-  ret)");
+  ret
+.popsection)");
 #elif defined(__aarch64__)
 constexpr int kSavedWords = 20, kResumeWord = 1;
-asm(R"(.text
+asm(R"(.pushsection .text; .globl emulator_switch; .hidden emulator_switch
 .p2align 2
 emulator_switch:
   stp x29, x30, [sp, -160]!; stp x19, x20, [sp, 16]; stp x21, x22, [sp, 32]; stp x23, x24, [sp, 48]
@@ -37,7 +38,8 @@ emulator_switch:
   ldp d8, d9, [sp, 96]; ldp d10, d11, [sp, 112]; ldp d12, d13, [sp, 128]; ldp d14, d15, [sp, 144]
   ldp x25, x26, [sp, 64]; ldp x27, x28, [sp, 80]
   ldp x19, x20, [sp, 16]; ldp x21, x22, [sp, 32]; ldp x23, x24, [sp, 48]; ldp x29, x30, [sp], 160
-  ret)");
+  ret
+.popsection)");
 #else
 #error "The emulator switches fibers on x86-64 and AArch64 only."
 #endif

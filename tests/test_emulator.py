@@ -1,0 +1,121 @@
+"""The emulator catches planted faults, and passes the same kernels without them."""
+
+import re
+
+import emulator
+import numpy as np
+import pytest
+from emulator.build import HERE
+from kernels import Params, SmallProgram, launch, program
+
+from cuflash._gpu.driver import TensorMapLayout
+from cuflash._gpu.source import SOURCES
+
+pytestmark = pytest.mark.skipif(not emulator.available(), reason="needs g++")
+
+REPORTED = {
+    "missing_arrival": r"deadlock in block 0\nthreads 0 to 159 wait at an mbarrier",
+    "wrong_byte_count": "deadlock",
+    "abandoned_load": "ends with a load in flight",
+    "wrong_thread_count": r"deadlock in block 0\nthreads 0 to 159 wait at a named barrier",
+    "uninitialised_barrier": "mbarrier is not initialised",
+    "absent_lane": r"divergent warp collective in block 0\nthreads 0 to 0 have returned\nthreads 1 to 31 wait at",
+    "mixed_collectives": "divergent warp collective",
+    "global_load": "thread 159: out-of-bounds global load: 4 bytes .* offset 640 of the nearest array",
+    "global_store": "thread 0: out-of-bounds global store: 4 bytes .* offset -4 of the nearest array",
+    "store_to_input": "store to a read-only array",
+    "shared_store": "thread 159: out-of-bounds shared store: 4 bytes at offset 8848 of 8848",
+    "global_copy": "out-of-bounds global cp_async",
+    "misaligned_copy": "misaligned cp_async",
+    "misaligned_vector": "misaligned access",
+    "wide_shift": "a shift by 32 bits",
+    "division_by_zero": "integer division by zero",
+    "endless_loop": "does not end",
+    "endless_barriers": "does not end",
+    "missing_fence": "no fence_async_proxy",
+    "registers_reused": "registers of a wgmma operand changed",
+    "stage_released_early": "wgmma operand at shared offset 0 changed",
+}
+SPOILED = [
+    "unwritten_shared_memory",
+    "early_read_of_bulk_load",
+    "early_read_of_cp_async",
+    "early_read_of_accumulators",
+    "early_reuse_after_bulk_add",
+    "missing_syncthreads",
+    "missing_syncwarp",
+]
+CASES = [*REPORTED, *SPOILED]
+INPUT = np.arange(1, 161, dtype=np.float32)
+INPUT.flags.writeable = False
+
+
+class Faults(SmallProgram):
+    def source(self, roots):
+        return super().source(roots).replace("CASES", ", ".join(f"&Case::{name}" for name in CASES))
+
+
+def run(case, planted, seed=0):
+    device, kernel = emulator.EmulatedDevice(seed=seed, seconds=1), Faults("faults", Params, {}, 160, 8848)
+    return launch(device, kernel, [INPUT, np.zeros_like(INPUT)], [CASES.index(case), planted])[1]
+
+
+@pytest.mark.parametrize("case", REPORTED)
+def test_a_fault_is_reported(case):
+    # Whether the loading warp gets in before the wait depends on the order of warps.
+    seeds = range(8 if case == "stage_released_early" else 1)
+    with pytest.raises(emulator.EmulatorError, match=REPORTED[case]):
+        [run(case, planted=True, seed=seed) for seed in seeds]
+    for seed in range(8):
+        run(case, planted=False, seed=seed)
+
+
+@pytest.mark.parametrize("case", SPOILED)
+def test_a_race_spoils_the_result(case):
+    for seed in range(8):
+        assert np.array_equal(run(case, planted=False, seed=seed), INPUT)
+        assert not np.array_equal(run(case, planted=True, seed=seed), INPUT)
+
+
+@pytest.mark.parametrize(
+    ("case", "text"), [("global_load", "input[thread + planted]"), ("missing_arrival", "shared.full.wait(0)")]
+)
+def test_a_report_names_the_line(case, text):
+    with pytest.raises(emulator.EmulatorError) as raised:
+        run(case, planted=True)
+    number = int(re.search(r"kernels/faults\.cu:(\d+)", str(raised.value))[1])
+    assert text in (HERE.parent / "kernels" / "faults.cu").read_text().splitlines()[number - 1]
+
+
+def test_a_tensor_map_cannot_reach_past_its_array():
+    layout = TensorMapLayout((64, 17, 1, 1, 1), (128, 128, 128, 128), (64, 16, 1, 1, 1))
+    box, kernel = np.zeros((16, 64), np.uint16), program("engine_copies", 96, 4096)
+    with pytest.raises(emulator.EmulatorError, match="out-of-bounds global tma_load"):
+        launch(emulator.EmulatedDevice(), kernel, [box], [0, 0, 1, 0, 0, 0], [(box, layout, 0)])
+
+
+@pytest.mark.parametrize(
+    ("change", "offset", "rule"),
+    [
+        ({"extents": (64, 0, 1, 1, 1)}, 0, "extents are 1 to"),
+        ({"strides": (136, 128, 128, 128)}, 0, "multiples of 16"),
+        ({"strides": (128, -128, 128, 128)}, 0, "strides are 0 to"),
+        ({"box": (64, 264, 1, 1, 1)}, 0, "1 to 256"),
+        ({}, 8, "base is a multiple of 16"),
+    ],
+)
+def test_the_limits_of_tensor_maps_hold(change, offset, rule):
+    layout = TensorMapLayout((64, 16, 1, 1, 1), (128, 128, 128, 128), (64, 16, 1, 1, 1))._replace(**change)
+    memory = emulator.allocate(128)
+    with pytest.raises(emulator.EmulatorError, match=rule):
+        emulator.EmulatedDevice().tensor_map(memory.ctypes.data, layout)(memory.ctypes.data + offset)
+
+
+def test_the_limit_of_shared_memory_holds():
+    with pytest.raises(emulator.EmulatorError, match="65536 shared bytes"):
+        emulator.EmulatedDevice(75).load(program("scalars", 64, 65537))
+
+
+def test_every_header_of_primitives_has_a_twin():
+    real, twins = ({path.name for path in (root / "ptx").iterdir()} for root in (SOURCES, HERE))
+    assert real - twins == {"types.cuh"}
