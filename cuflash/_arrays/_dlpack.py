@@ -1,0 +1,110 @@
+"""Any other DLPack producer. Its arrays are viewed as NumPy's or CuPy's, and the call goes on as theirs."""
+
+import collections
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuflash import _gpu
+from cuflash._arrays import Arrays, _capsule, find, foreign_option, framework_of
+from cuflash._host import numpy_dtype
+from cuflash._settings import Settings
+from cuflash._validate import label
+from cuflash._values import extent, view_at
+
+
+class DLPackFramework:
+    name = "DLPack"
+
+    def __init__(self) -> None:
+        self._in_flight: collections.deque[tuple[Any, Arrays]] = collections.deque()
+        self._lock = threading.Lock()
+
+    def call(self, arrays: Arrays, settings: Settings) -> Arrays:
+        views = {
+            name: _view(name, value, writes=name == "out" and "dout" not in arrays)
+            if find(value) is self
+            else self._neighbour(name, value)
+            for name, value in arrays.items()
+        }
+        results = framework_of(views["q"]).call(views, settings)
+        if not isinstance(views["q"], np.ndarray):
+            self._hold_until_done(views)
+        return {name: arrays[name] if name in arrays else _like(arrays["q"], results[name]) for name in results}
+
+    def host_option(self, array: Any) -> NDArray[Any] | None:
+        on_host = array.__dlpack_device__()[0] in _capsule.HOST_DEVICES
+        return np.asarray(_view("an option", array, writes=False)) if on_host else None
+
+    def _neighbour(self, name: str, value: Any) -> Any:
+        """A producer with no namespace gets NumPy or CuPy results, so it may hand those back."""
+        framework = find(value)
+        return value if framework and framework.name in ("NumPy", "CuPy") else foreign_option(name, value, self)
+
+    def _hold_until_done(self, views: Arrays) -> None:
+        """The producer's allocator knows nothing of CuPy's stream, so its memory is let go only after the kernels."""
+        import cupy
+
+        with views["q"].device as device, self._lock:
+            stream = cupy.cuda.get_current_stream()
+            if _gpu.device(device.id).capturing(stream.ptr):
+                return  # A graph's inputs are the caller's to keep.
+            while self._in_flight and self._in_flight[0][0].done:
+                self._in_flight.popleft()
+            self._in_flight.append((stream.record(cupy.cuda.Event(disable_timing=True)), views))
+
+
+FRAMEWORK = DLPackFramework()
+
+
+def _view(name: str, array: Any, *, writes: bool) -> Any:
+    kind, ordinal = array.__dlpack_device__()
+    if kind not in (*_capsule.HOST_DEVICES, *_capsule.CUDA_DEVICES):
+        raise ValueError(f"{label(name)} must be on the CPU or a CUDA device, got DLPack device type {int(kind)}")
+    on_gpu = kind in _capsule.CUDA_DEVICES
+    capsule, address, spec, writeable = _capsule.borrow(label(name), array, _stream(ordinal) if on_gpu else None)
+    if writes and not writeable:
+        raise ValueError("out must be writeable, but its producer exports it as read-only or as a copy")
+    dtype = numpy_dtype(spec.dtype)
+    if not on_gpu:
+        return view_at(address, spec, readonly=not writes, owner=capsule).view(dtype)
+
+    import cupy
+
+    low, high = extent(spec)
+    with cupy.cuda.Device(ordinal):
+        if low == high:
+            return cupy.ndarray(spec.shape, dtype)
+        memory = cupy.cuda.UnownedMemory(address + low, high - low, capsule, ordinal)
+        strides = tuple(stride * dtype.itemsize for stride in spec.strides)
+        return cupy.ndarray(spec.shape, dtype, cupy.cuda.MemoryPointer(memory, -low), strides)
+
+
+def _stream(ordinal: int) -> int:
+    _gpu.device(ordinal)  # raises BackendError, with the fix, if CuPy is missing
+    import cupy
+
+    return int(cupy.cuda.get_current_stream(ordinal).ptr) or 1  # DLPack's name for the default stream
+
+
+def _like(q: Any, result: Any) -> Any:
+    if not hasattr(q, "__array_namespace__"):
+        return result
+    return q.__array_namespace__().from_dlpack(_BFloat16(result) if result.dtype.name == "bfloat16" else result)
+
+
+class _BFloat16:
+    """Exports bfloat16, which NumPy before 2.5 cannot, by relabelling a capsule of 16-bit integers."""
+
+    def __init__(self, array: Any) -> None:
+        self.bits = array.view(np.uint16)
+
+    def __dlpack_device__(self) -> Any:
+        return self.bits.__dlpack_device__()
+
+    def __dlpack__(self, **request: Any) -> Any:
+        capsule = self.bits.__dlpack__(**request)
+        _capsule.open_capsule("the result", capsule)[0].code = _capsule.BFLOAT_CODE
+        return capsule

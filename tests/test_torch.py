@@ -1,0 +1,198 @@
+"""torch: autograd, autocast, checkpointing and the random generator."""
+
+import numpy as np
+import pytest
+
+import cuflash
+from cuflash import _call
+from support.frameworks import DEVICES, assert_accurate, assert_identical, convert, inputs, normal
+
+torch = pytest.importorskip("torch")
+on_each_device = pytest.mark.parametrize("device", DEVICES)
+
+
+def leaves(device, arrays):
+    return [convert(f"torch-{device}", array).requires_grad_() for array in arrays]
+
+
+def small(count=3):
+    return leaves("cpu", normal(*[(1, 5, 2, 4)] * count, dtype=np.float64))
+
+
+@pytest.fixture
+def settings_seen(monkeypatch):
+    seen, run = [], _call.run
+    monkeypatch.setattr(_call, "run", lambda *arguments: seen.append(arguments[-1]) or run(*arguments))
+    return seen
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"causal": True, "softcap": 2.0, "alibi_slopes": [0.5, 0.25], "dropout": 0.3, "seed": 1},
+        {"window": (2, 1), "q_offset": [0, 1], "kv_lens": torch.tensor([4, 2]), "scale": -0.7},
+    ],
+    ids=lambda options: "+".join(options),
+)
+def test_gradcheck(options):
+    def function(q, k, v, bias, sinks):
+        return cuflash.attention(q, k, v, bias=bias, sinks=sinks, return_lse=True, **options)
+
+    arrays = normal((2, 3, 2, 2), (2, 4, 1, 2), (2, 4, 1, 3), (1, 2, 3, 4), (2,), dtype=np.float64)
+    assert torch.autograd.gradcheck(function, leaves("cpu", arrays))
+
+
+def test_gradcheck_of_packed_input():
+    def function(q, k, v):
+        return cuflash.attention(q, k, v, cu_seqlens_q=[0, 2, 5], causal=True)
+
+    assert torch.autograd.gradcheck(function, leaves("cpu", normal(*[(6, 1, 2)] * 3, dtype=np.float64)))
+
+
+@on_each_device
+def test_autograd_reaches_every_input_through_out_and_lse(device):
+    q, k, v, dout = leaves(device, inputs())
+    bias, sinks, dlse = arrays = normal((1, 4, 150, 150), (4,), (2, 4, 150), dtype=np.float32, seed=1)
+    options = {"kv_lens": [150, 70], "dropout": 0.25, "seed": 7}
+    *learned, dlse = leaves(device, arrays)
+    out, lse = cuflash.attention(q, k, v, bias=learned[0], sinks=learned[1], return_lse=True, **options)
+    gradients = torch.autograd.grad((out, lse), (q, k, v, *learned), (dout, dlse))
+    found = dict(zip(("dq", "dk", "dv", "dbias", "dsinks"), gradients, strict=True), out=out, lse=lse)
+    assert_accurate(found, q, k, v, dout, dlse, bias=bias, sinks=sinks, **options)
+
+
+@on_each_device
+def test_the_gradient_of_a_sum_whose_strides_are_all_zero(device):
+    q, k, v, _ = leaves(device, inputs())
+    cuflash.attention(q, k, v, causal=True).sum().backward()
+    assert_accurate({"dq": q.grad, "dk": k.grad, "dv": v.grad}, q, k, v, torch.ones_like(q), causal=True)
+
+
+@on_each_device
+def test_autograd_keeps_the_gradients_without_copying_them(device):
+    q, k, v, dout = (x.detach().transpose(1, 2).requires_grad_() for x in leaves(device, inputs()))
+    addresses = []
+    q.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+    cuflash.attention(q, k, v, causal=True, layout="bhsd").backward(dout)
+    assert addresses == [q.grad.data_ptr()]
+    assert_accurate({"dq": q.grad, "dk": k.grad, "dv": v.grad}, q, k, v, dout, causal=True, layout="bhsd")
+
+
+@on_each_device
+def test_autocast_gives_mixed_inputs_one_dtype(device):
+    q, k, v, dout = leaves(device, inputs())
+    wide_q, wide_k = (x.detach().float().requires_grad_() for x in (q, k))
+    with torch.autocast(q.device.type, dtype=torch.bfloat16):
+        out = cuflash.attention(wide_q, wide_k, v, causal=True)
+    out.backward(dout)
+    assert (out.dtype, wide_q.grad.dtype) == (torch.bfloat16, torch.float32)
+    assert_accurate({"out": out, "dq": wide_q.grad.bfloat16(), "dv": v.grad}, q, k, v, dout, causal=True)
+
+
+@on_each_device
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_redraws_the_same_seed(device, reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    def layer(q, k, v):
+        return cuflash.attention(q, k, v, causal=True, dropout=0.5, deterministic=True)
+
+    def step(function):
+        q, k, v, dout = leaves(device, inputs())
+        torch.manual_seed(0)
+        out = function(q, k, v)
+        out.backward(dout)
+        return out, q.grad, k.grad, v.grad
+
+    for plain, again in zip(step(layer), step(lambda *x: checkpoint(layer, *x, use_reentrant=reentrant)), strict=True):
+        assert_identical(plain, again)
+
+
+@on_each_device
+def test_an_omitted_seed_follows_torchs_generator(device):
+    q, k, v, _ = leaves(device, inputs())
+    torch.manual_seed(1)
+    first, second = (cuflash.attention(q, k, v, causal=True, dropout=0.5) for _ in range(2))
+    torch.manual_seed(1)
+    assert_identical(cuflash.attention(q, k, v, causal=True, dropout=0.5), first)
+    assert not torch.equal(first, second)
+
+
+def test_deterministic_mode_reaches_the_backward_pass(settings_seen):
+    cuflash.attention(*small()).sum().backward()
+    assert not settings_seen[-1].deterministic
+    torch.use_deterministic_algorithms(True)
+    try:
+        cuflash.attention(*small()).sum().backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert settings_seen[-1].deterministic
+
+
+def test_only_what_is_needed_is_computed(settings_seen):
+    cuflash.attention(*small(), bias=torch.zeros(5, 5)).sum().backward()
+    assert not settings_seen[-1].bias_grad
+    with torch.no_grad():
+        cuflash.attention(*small())
+    assert not settings_seen[-1].return_lse
+
+
+def test_a_second_derivative_is_an_error_even_inside_a_larger_loss():
+    q, k, v = small()
+    (dq,) = torch.autograd.grad(cuflash.attention(q, k, v).sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        (dq.square().sum() + q.sum()).backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_forward_mode_derivative_is_an_error():
+    q, k, v = (x.detach() for x in small())
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode"):
+        cuflash.attention(torch.autograd.forward_ad.make_dual(q, v), k, v)
+
+
+def test_slopes_that_want_a_gradient_are_refused():
+    with pytest.raises(ValueError, match="alibi_slopes gets no gradient"):
+        cuflash.attention(*small(), alibi_slopes=torch.ones(2, requires_grad=True))
+
+
+def test_out_is_refused_while_gradients_are_recorded_and_is_a_visible_change_otherwise():
+    q, k, v, weight = small(4)
+    out = torch.ones_like(q)
+    loss = (weight * out).sum()
+    with pytest.raises(ValueError, match="while torch records gradients"):
+        cuflash.attention(q, k, v, out=out)
+    with torch.no_grad():
+        cuflash.attention(q, k, v, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_list_may_change_between_the_passes():
+    q, k, v = small()
+    lengths = [2]
+    out = cuflash.attention(q, k, v, kv_lens=lengths)
+    lengths[0] = 5
+    out.sum().backward()
+    assert v.grad[:, :2].all() and not v.grad[:, 2:].any()
+
+
+def test_inference_mode():
+    with torch.inference_mode():
+        q, k, v, out = (x.detach().clone() for x in small(4))
+        assert_accurate({"out": cuflash.attention(q, k, v, out=out)}, q, k, v)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda x: x.to("meta"), ValueError, "must be on the CPU or a CUDA device, got meta"),
+        (lambda x: x.to_sparse(), TypeError, "must be dense"),
+        (lambda x: torch.complex(x, x).conj().imag, ValueError, "resolve_neg"),
+        (lambda x: x.to(torch.float8_e4m3fn), TypeError, "got float8_e4m3fn"),
+    ],
+)
+def test_unusual_tensors_are_refused(change, error, message):
+    with pytest.raises(error, match=message):
+        cuflash.attention(*(change(x.detach()) for x in small()))
