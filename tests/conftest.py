@@ -30,6 +30,11 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
 
 
+def pytest_report_header():
+    names = ", ".join(one.name for one in backends.available())
+    return f"backends: {names}" + ("" if "portable" in names else " (no kernel is run: that needs a GPU, or g++)")
+
+
 @pytest.fixture(
     params=[pytest.param(one, marks=[pytest.mark.gpu] * one.on_gpu, id=one.name) for one in backends.available()]
 )

@@ -8,6 +8,7 @@ import ctypes
 import functools
 from unittest import mock
 
+import emulator
 import numpy as np
 
 import cuflash
@@ -62,9 +63,12 @@ class CuPyBackend(Backend):
     def _call(self, function, arrays, options):
         import cupy
 
-        arrays, options = to_cupy(arrays), {name: to_cupy(value) for name, value in options.items()}
+        arrays, copies = to_cupy(arrays), {name: to_cupy(value) for name, value in options.items()}
         with cupy.cuda.using_allocator(_allocate_poisoned):
-            return to_numpy(function(*arrays, **options))
+            result = function(*arrays, **copies)
+        if "out" in options:
+            _copy_back(copies["out"], options["out"])
+        return to_numpy(result)
 
 
 class Direct(Backend):
@@ -115,7 +119,7 @@ class OlderCard(Direct):
         written = ("dq", "dk", "dv", "dbias", "dsinks") if problem.backward else ("out", "lse")
         for name, view, copy in zip(problem.arrays, views, copies, strict=True):
             if name in written:
-                view[...] = to_numpy(copy)
+                _copy_back(copy, view)
 
 
 class Emulated(Direct):
@@ -132,8 +136,6 @@ class Emulated(Direct):
         return variant not in WIDE and super().runs(variant)
 
     def execute(self, problem, views):
-        import emulator
-
         emulator.run(problem, views)
 
 
@@ -143,7 +145,7 @@ CPU = Backend("cpu", "cpu")
 @functools.cache
 def available():
     if not _gpu.usable():
-        return [CPU]
+        return [CPU, Emulated("hopper"), Emulated("portable")] if emulator.available() else [CPU]
     card = _gpu.device(0)
     families = ["hopper", "portable"] if card.architecture == 90 else ["portable"]
     older = [number for number, size in OLDER_CARDS.items() if number < card.architecture and size <= card.shared_bytes]
@@ -174,6 +176,13 @@ def to_numpy(value):
         return tuple(map(to_numpy, value))
     # As integers, because CuPy's own copy kernels need the toolkit's headers for 16-bit floats.
     return None if value is None else value.view(f"u{value.itemsize}").get().view(value.dtype)
+
+
+def _copy_back(copy, array):
+    """The whole span again, so that a write between the elements shows."""
+    if array.size:
+        low, high = _values.extent(_spec(array))
+        (copy.data + low).copy_to_host(ctypes.c_void_p(array.ctypes.data + low), high - low)
 
 
 def _allocate_poisoned(size):

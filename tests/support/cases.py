@@ -8,12 +8,13 @@ import hypothesis
 import numpy as np
 from hypothesis import strategies as st
 
+from cuflash import reference
 from support.storage import STORAGES, stored
 from support.variants import Variant, dtype_named
 
 # Every tile size in use, and one more or less.
 _EDGES = [size + step for size in (16, 64, 128, 192, 256, 384, 512) for step in (-1, 0, 1)]
-_lengths = st.one_of(st.integers(1, 150), st.sampled_from(_EDGES), st.sampled_from(range(150, 640)), st.integers(0, 9))
+_lengths = st.sampled_from([*range(1, 300), *range(300, 640, 2), *_EDGES * 8, *[0, 1, 1, 2, 3, 4, 8] * 8])
 _storages = st.sampled_from(("compact",) * 3 + STORAGES)
 
 
@@ -29,6 +30,8 @@ class Case:
     layout: str = "bshd"
     storages: tuple = ("compact",) * 4  # of q, k, v and dout
     values: str = "normal"
+    scale: float | None = None  # in units of the default; negated if the variant is reversed
+    sparse: bool = False  # the options may hide nearly everything
     q_offset: bool = False
     sinks: bool = False
     dlse: bool = False
@@ -44,7 +47,7 @@ class Case:
         q_length, kv_length = factor * self.q_length, factor * self.kv_length
 
         options = _score_options(self, rng, sequences)
-        options |= _visibility_options(self, rng, sequences, (*batch, heads, q_length, kv_length))
+        options |= _generous_visibility_options(self, rng, sequences, (*batch, heads, q_length, kv_length))
         real_q = _real_rows(batch, q_length, options.get("cu_seqlens_q"), options.get("q_lens"))
         real_k = _real_rows(batch, kv_length, options.get("cu_seqlens_k"), options.get("kv_lens"))
 
@@ -100,6 +103,8 @@ def cases(draw, variant, work=4e7):
         layout=draw(st.sampled_from(["bshd", "bhsd"])),
         storages=draw(st.tuples(*[_storages] * 4)),
         values=draw(st.sampled_from(["normal", "normal", "normal", "large", "offset"])),
+        scale=draw(st.sampled_from([None, None, None, 0.4, 1.2, 0.0 if "reversed" in variant else 1.0])),
+        sparse=draw(st.sampled_from([False, False, False, True])),
         q_offset=draw(st.booleans()),
         sinks=draw(st.booleans()),
         dlse=draw(st.booleans()),
@@ -123,10 +128,9 @@ def for_all(backend, variant, share=1.0):
 def _score_options(case, rng, sequences):
     variant, heads, options = case.variant, case.kv_heads * case.group, {}
     floats = [np.float32, np.float32, np.float64, dtype_named(variant.dtype)]
-    if "reversed" in variant:
-        options["scale"] = float(rng.choice([-1, -1, -1, -0.5, 0])) / math.sqrt(variant.head_size)
-    elif rng.random() < 0.3:
-        options["scale"] = rng.uniform(0.3, 1.2) / math.sqrt(variant.head_size)
+    if case.scale is not None or "reversed" in variant:
+        sign = -1 if "reversed" in variant else 1
+        options["scale"] = sign * (1 if case.scale is None else case.scale) / math.sqrt(variant.head_size)
     if "softcap" in variant:
         options["softcap"] = float(rng.choice([1.5, 5, 30]))
     if "alibi" in variant:
@@ -141,6 +145,22 @@ def _score_options(case, rng, sequences):
     if "deterministic" in variant:
         options["deterministic"] = True
     return options
+
+
+def _generous_visibility_options(case, rng, sequences, scores_shape):
+    """Many restrictions at once tend to hide everything, which tests little. So most cases get the best of a few."""
+    *outer, q_length, kv_length = scores_shape
+    q, k = np.empty((*outer, q_length, 1)), np.empty((*outer, kv_length, 1))
+    enough = 0 if case.sparse else math.prod(scores_shape) / 6 / (sequences[0] if "packed" in case.variant else 1)
+    best, most = None, -1
+    for _ in range(8):
+        options = _visibility_options(case, rng, sequences, scores_shape)
+        visible = np.count_nonzero(reference._terms(q, k, **options).visible)
+        if visible > most:
+            best, most = options, visible
+        if most >= enough:
+            break
+    return best
 
 
 def _visibility_options(case, rng, sequences, scores_shape):
@@ -160,7 +180,7 @@ def _visibility_options(case, rng, sequences, scores_shape):
     if "causal" in variant:
         options["causal"] = True
     if "window" in variant:
-        options["window"] = tuple(int(rng.integers(rng.choice([4, 100, 300, 700]))) for _ in range(2))
+        options["window"] = tuple(int(rng.integers(rng.choice([4, 100, 300, 500, 900]))) for _ in range(2))
     if "packed" in variant:
         q_edges = _edges(rng, sequences[0], q_length).astype(integer)
         same = q_length == kv_length and rng.random() < 0.7
@@ -169,9 +189,11 @@ def _visibility_options(case, rng, sequences, scores_shape):
         q_sizes, k_sizes = np.diff(q_edges), np.diff(k_edges)
     if "lengths" in variant:
         for name, sizes in [("kv_lens", k_sizes), ("q_lens", q_sizes)][: rng.choice([1, 2, 2])]:
-            options[name] = between(np.where(rng.random(sequences) < 0.3, 0, sizes // 2), sizes, sequences)
+            options[name] = between(np.where(rng.random(sequences) < 0.25, 0, sizes * 2 // 3), sizes, sequences)
     if case.q_offset or ("lengths" in variant and (q_length != kv_length or "packed" in variant)):
-        options["q_offset"] = between(-case.q_length // 3, case.kv_length // 2, sequences if rng.random() < 0.6 else ())
+        options["q_offset"] = between(
+            -case.q_length // 4, case.kv_length * 2 // 3, sequences if rng.random() < 0.6 else ()
+        )
     if "key_range" in variant:
         options["key_range"] = _key_range(rng, squeezed((*batch, q_length)) if batch else (q_length,), case, integer)
     if "mask" in variant:
