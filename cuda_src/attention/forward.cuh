@@ -1,0 +1,63 @@
+// All that the forward pass does to a strip of 16 queries between and after its matrix products.
+#pragma once
+
+#include "attention/dropout.cuh"
+#include "attention/mask.cuh"
+#include "attention/score.cuh"
+#include "attention/softmax.cuh"
+
+class ForwardStrip {
+ public:
+  DEVICE ForwardStrip(const Attention& call, const Tile& strip)
+      : call_(call), strip_(strip), change_(call, strip), mask_(call, strip), softmax_(call), dropout_(call, strip) {}
+
+  // Turns q.k into the weights of the values. `kFirst` only saves time.
+  template <bool kFirst = false, int kColumns>
+  DEVICE void weigh(Fragment<kColumns>& scores, Step step) {
+    scores.for_each(
+        [&](Real& score, int half, int slot) { score = change_(score, step.first_column, half, slot).value; });
+    mask_.apply(scores, step);
+    softmax_.weigh<kFirst>(scores);
+    scores.for_each([&](Real& weight, int half, int slot) {
+      if (!dropout_.keeps(step.first_column, half, slot)) weight = 0;
+    });
+  }
+
+  // Brings the weighted sum so far to the scale of the latest weights.
+  template <int kColumns>
+  DEVICE void rescale(Fragment<kColumns>& weighted_sum) const {
+    softmax_.rescale(weighted_sum);
+  }
+
+  // Writes lse, and finds what `store` needs. It may run while the last product does.
+  DEVICE void conclude() {
+    const Side& queries = strip_.sequence.queries;
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int query = strip_.first_row + row_of(half);
+      Softmax::Total total = softmax_.total(half);
+      if (query >= queries.length) total = {0, -infinity()};
+      if (given(call_.sinks)) total = with_sink(total, real_at(call_.sinks, strip_.head * call_.sinks.head_stride));
+      normalizers_[half] = kHasDropout ? total.normalizer * factors(call_).keep_scale : total.normalizer;
+      if (given(call_.lse) && lane_index() % 4 == 0 && u32(query) < u32(queries.rows)) {
+        const i64 offset = offset_in(call_.lse, call_, strip_.sequence.batch(), strip_.head, queries.begin + query);
+        element_at<Real>(call_.lse, offset) = total.lse;
+      }
+    }
+  }
+
+  template <int kColumns>
+  DEVICE void store(Fragment<kColumns>& weighted_sum, int first_channel = 0) const {
+    weighted_sum.scale_rows(normalizers_);
+    store_strip<false>(call_.out, strip_, weighted_sum, first_channel);
+  }
+
+ private:
+  const Attention& call_;
+  Tile strip_;
+  ScoreChange<false> change_;
+  Mask<false> mask_;
+  Softmax softmax_;
+  Dropout<false> dropout_;
+  Real normalizers_[2];
+};

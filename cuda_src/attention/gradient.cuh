@@ -1,0 +1,91 @@
+// All that the backward pass does to a strip of 16 keys or queries between and after its matrix products.
+//
+//   weights  = exp(scores - lse)                dv = dropout(weights)^T dout
+//   dweights = dropout(dout v^T)                dk = scale dscores^T q
+//   dscores  = weights (dweights - delta)       dq = scale dscores k
+#pragma once
+
+#include "attention/dropout.cuh"
+#include "attention/mask.cuh"
+#include "attention/score.cuh"
+
+// What kernels/prepare_backward.cu leaves for each query.
+struct alignas(2 * sizeof(Real)) RowStatistics {
+  Real shift;  // lse in base 2; infinite for a row that sees nothing, so that its weights are 0
+  Real delta;  // dout . out - dlse
+};
+
+DEVICE RowStatistics* statistics_of(const Attention& call, const Tile& tile) {
+  const i64 plane = i64(tile.sequence.batch()) * call.q_heads + tile.head;
+  return &element_at<RowStatistics>(call.statistics, plane * call.q_length + tile.sequence.queries.begin);
+}
+
+DEVICE RowStatistics read_statistics(const Attention& call, const Tile& tile, int query) {
+  return u32(query) < u32(tile.sequence.queries.length) ? statistics_of(call, tile)[query]
+                                                        : RowStatistics{infinity(), 0};
+}
+
+// The strip's head is a query head. The gradients are those of scale * q.k, or with `kOfBias` those of the bias.
+template <bool kKeyRows, bool kOfBias = false>
+class BackwardStrip {
+ public:
+  DEVICE BackwardStrip(const Attention& call, const Tile& strip)
+      : call_(call), change_(call, strip), mask_(call, strip), dropout_(call, strip) {}
+
+  // Returns the weights for dv, and turns q.k into the `slopes` that `differentiate` needs: how much a score's
+  // gradient changes with its weight's, negated where the weight is dropped. `shift(half, slot)` is the query's.
+  template <int kColumns, class Shift>
+  DEVICE Fragment<kColumns> weigh(Fragment<kColumns>& products, Step step, Shift shift) const {
+    mask_.apply(products, step);
+    Fragment<kColumns> weights;
+    products.for_each([&](Real& product, int half, int slot) {
+      Score score = change_(product, step.first_column, half, slot);
+      if (kChangesScores && product == -infinity()) score = {product, 0};
+      const Real weight = fast_exp2(multiply_add(score.value, factors(call_).to_exponent, -shift(half, slot)));
+      const Real slope = kHasSoftcap && !kOfBias ? weight * score.derivative : weight;
+      const bool kept = dropout_.keeps(step.first_column, half, slot);
+      weights(half, slot) = kept ? weight : 0;
+      product = kept ? slope : -slope;
+    });
+    return weights;
+  }
+
+  // Turns dout.v into the gradients of the scores.
+  template <int kColumns, class Delta>
+  DEVICE void differentiate(Fragment<kColumns>& gradients, const Fragment<kColumns>& slopes, Delta delta) const {
+    gradients.for_each([&](Real& gradient, int half, int slot) {
+      const Real slope = slopes(half, slot), mean = delta(half, slot);
+      if constexpr (kHasDropout) {
+        gradient = slope * (slope > 0 ? multiply_add(gradient, factors(call_).keep_scale, -mean) : mean);
+      } else {
+        gradient = slope * (gradient - mean);
+      }
+    });
+  }
+
+ private:
+  const Attention& call_;
+  ScoreChange<kKeyRows> change_;
+  Mask<kKeyRows> mask_;
+  Dropout<kKeyRows> dropout_;
+};
+
+// Writes dk from the sum of dscores^T q, or dq from the sum of dscores k.
+template <bool kKeyRows, int kColumns>
+DEVICE void store_gradient(const Attention& call, const Tile& strip, Fragment<kColumns>& sum, int first_channel = 0) {
+  sum.scale_rows({factors(call).scale, factors(call).scale});
+  store_strip<kKeyRows>(kKeyRows ? call.dk : call.dq, strip, sum, first_channel);
+}
+
+template <int kColumns>
+DEVICE void store_dv(const Attention& call, const Tile& strip, Fragment<kColumns>& sum, int first_channel = 0) {
+  if constexpr (kHasDropout) sum.scale_rows({factors(call).keep_scale, factors(call).keep_scale});
+  store_strip<true>(call.dv, strip, sum, first_channel);
+}
+
+// The query heads whose scores a tile takes part in: its own, or all that read its keys.
+template <bool kKeyRows>
+DEVICE Interval query_heads_of(const Attention& call, const Tile& tile) {
+  const int count = kKeyRows ? call.heads_per_kv_head : 1;
+  return {tile.head * count, (tile.head + 1) * count};
+}

@@ -1,0 +1,85 @@
+// Sets the scores of hidden keys to minus infinity.
+#pragma once
+
+#include "attention/plane.cuh"
+#include "attention/walk.cuh"
+
+template <bool kKeyRows>
+class Mask {
+ public:
+  DEVICE Mask(const Attention& call, const Tile& strip)
+      : dense_(call, call.mask, strip),
+        ranges_(key_ranges(call, strip.sequence.batch()) + strip.sequence.queries.begin),
+        queries_(strip.sequence.queries.length),
+        first_row_(strip.first_row) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = strip.first_row + row_of(half);
+      if constexpr (kKeyRows) {
+        const bool counts = row < strip.sequence.keys.length;
+        visible_[half] = counts ? columns_in_window<true>(call, strip.sequence, row) : Interval{0, 0};
+      } else {
+        // The results of a query past the length are discarded, so it can borrow a neighbour's keys and spare the
+        // warp from masking every tile.
+        const int query = nearest_within(row, queries_);
+        visible_[half] = columns_in_window<false>(call, strip.sequence, query);
+        if (kHasRange && queries_ > 0) visible_[half] = visible_[half].within(ranges_[query]);
+      }
+    }
+  }
+
+  template <int kColumns>
+  DEVICE void apply(Fragment<kColumns>& scores, Step step) const {
+    const Interval columns = {step.first_column, step.first_column + kColumns};
+    if (__any_sync(kAllLanes, !visible_[0].covers(columns) || !visible_[1].covers(columns))) {
+      hide_outside_intervals(scores, step.first_column);
+    }
+    if ((kHasMask || (kHasRange && kKeyRows)) && step.partial && queries_ > 0) {
+      scores.for_each([&](Real& score, int half, int slot) {
+        if (!listed(step.first_column, half, slot)) score = -infinity();
+      });
+    }
+  }
+
+ private:
+  // One bit a slot costs one instruction a score, however many sides the interval has.
+  template <int kColumns>
+  DEVICE void hide_outside_intervals(Fragment<kColumns>& scores, int first_column) const {
+    UNROLL
+    for (int first = 0; first < kColumns; first += 128) {
+      u32 bits[2];
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        bits[half] = slots_before(visible_[half].stop - first_column - first);
+        if (kKeyRows || kHasWindowLeft || kHasRange) {
+          bits[half] &= ~slots_before(visible_[half].start - first_column - first);
+        }
+      }
+      scores.for_each([&](Real& score, int half, int slot) {
+        if (slot / 32 == first / 128 && !(bits[half] & 1u << slot % 32)) score = -infinity();
+      });
+    }
+  }
+
+  // A bit for each of this lane's first 32 slots whose column is less than `column`.
+  static DEVICE u32 slots_before(int column) {
+    const int ahead = max(column - column_of(0), 0), count = ahead / 8 * 2 + min(ahead % 8, 2);
+    return count >= 32 ? ~0u : (1u << count) - 1;
+  }
+
+  // The conditions that are no interval of this row, and are looked up score by score.
+  DEVICE bool listed(int first_column, int half, int slot) const {
+    bool visible = true;
+    if constexpr (kHasMask) visible = dense_(first_column, half, slot) != 0;
+    if constexpr (kHasRange && kKeyRows) {
+      const Interval range = ranges_[min(first_column + column_of(slot), queries_ - 1)];
+      visible &= range.holds(first_row_ + row_of(half));
+    }
+    return visible;
+  }
+
+  Interval visible_[2];
+  Plane<kKeyRows, MaskElement> dense_;
+  const Interval* ranges_;
+  int queries_, first_row_;
+};

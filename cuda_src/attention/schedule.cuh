@@ -1,0 +1,64 @@
+// Which tile a ticket stands for. Tickets are served in rising order, by persistent blocks or by the hardware.
+#pragma once
+
+#include "attention/sequence.cuh"
+
+// Packed rows fall into segments: those before the first offset, one for each sequence, and those after the last.
+DEVICE int segment_begin(const Attention& call, const Option& offsets, int total, int segment) {
+  if (segment == 0) return 0;
+  return segment > call.sequences + 1 ? total : clamped_at(offsets, (segment - 1) * offsets.query_stride, 0, total);
+}
+
+// Numbering a segment's tiles from here on wastes at most one number a segment, and needs no sum over all before it.
+DEVICE int first_tile_of_segment(int begin, int segment, int tile_rows) { return begin / tile_rows + segment; }
+
+// The whole warp searches together, 32 ways at a time.
+template <bool kKeyRows, int kRows>
+DEVICE Tile locate_packed(const Attention& call, int head, int number) {
+  const Option& offsets = kKeyRows ? call.cu_seqlens_k : call.cu_seqlens_q;
+  const int total = kKeyRows ? call.kv_length : call.q_length;
+  int segment = 0;
+  for (int span = call.sequences + 2; span > 1;) {
+    span = ceil_div(span, 32);
+    const int candidate = segment + lane_index() * span;
+    const bool reached =
+        candidate < call.sequences + 2 &&
+        first_tile_of_segment(segment_begin(call, offsets, total, candidate), candidate, kRows) <= number;
+    segment += (31 - __clz(__ballot_sync(kAllLanes, reached) | 1)) * span;
+  }
+  const bool real = segment > 0 && segment <= call.sequences;
+  auto side = [&](const Option& side_offsets, int side_total) {
+    const int begin = segment_begin(call, side_offsets, side_total, segment);
+    const int rows = max(segment_begin(call, side_offsets, side_total, segment + 1) - begin, 0);
+    return Side{begin, rows, real ? rows : 0};
+  };
+  const Sequence sequence = read_sequence(call, real ? segment - 1 : -1, side(call.cu_seqlens_q, call.q_length),
+                                          side(call.cu_seqlens_k, call.kv_length));
+  return {sequence, head,
+          (number - first_tile_of_segment(sequence.row_side<kKeyRows>().begin, segment, kRows)) * kRows};
+}
+
+// The heads of all sequences form groups whose streamed rows fit L2 together. Inside a group the tiles with the most
+// causal work come first, and the one smaller group comes before all others, so that the last tiles to run are short.
+template <bool kKeyRows, int kRows>
+DEVICE Tile locate(const Attention& call, int ticket) {
+  const Schedule& schedule = call.schedule;
+  const u32 tiles = schedule.tiles, left = schedule.tickets - 1 - ticket;
+  const u32 first = left / (schedule.group * tiles) * schedule.group, place = left - first * tiles;
+  const u32 size = min(u32(schedule.group), schedule.units - first), unit = first + place % size;
+  const int number = kKeyRows ? tiles - 1 - place / size : place / size;
+  if constexpr (kPacked) return locate_packed<kKeyRows, kRows>(call, unit, number);
+
+  // The sequences of one head run together if they share a bias.
+  const u32 inner = kHasBias && schedule.by_head ? call.sequences : schedule.heads;
+  const int index = kHasBias && schedule.by_head ? unit % inner : unit / inner;
+  const int head = kHasBias && schedule.by_head ? unit / inner : unit % inner;
+  const Side queries = {0, call.q_length, call.q_length}, keys = {0, call.kv_length, call.kv_length};
+  return {read_sequence(call, index, queries, keys), head, schedule.first_row + number * kRows};
+}
+
+// Only packed batches have tickets that stand for no rows.
+template <bool kKeyRows>
+DEVICE bool has_rows(const Tile& tile) {
+  return !kPacked || u32(tile.first_row) < u32(tile.sequence.row_side<kKeyRows>().rows);
+}

@@ -1,0 +1,52 @@
+// What turns q.k into a score, beside its derivative: scale, softcap, bias and ALiBi.
+//
+// The softmax multiplies by `factors(call).to_exponent` in any case. Unless something is added, that one factor also
+// carries the scale, or the cap, and the scores here are left without it.
+#pragma once
+
+#include "attention/plane.cuh"
+
+constexpr bool kChangesScores = kHasSoftcap || kScalesFirst;
+
+struct Score {
+  Real value;
+  Real derivative;  // with respect to scale * q.k
+};
+
+template <bool kKeyRows>
+class ScoreChange {
+ public:
+  DEVICE ScoreChange(const Attention& call, const Tile& strip) : call_(call), bias_(call, call.bias, strip) {
+    const Sequence& sequence = strip.sequence;
+    if (kHasAlibi && sequence.index >= 0) {
+      slope_ = real_at(call.alibi_slopes, offset_in(call.alibi_slopes, call, sequence.index, strip.head));
+    }
+    own_column_ = strip.first_row + row_of(0) + (kKeyRows ? -sequence.offset : sequence.offset);
+  }
+
+  DEVICE Score operator()(Real product, int first_column, int half, int slot) const {
+    Score score = {product, 1};
+    if constexpr (kHasSoftcap) {
+      score.value = hyperbolic_tangent(product * factors(call_).inside_cap);
+      score.derivative = 1 - score.value * score.value;
+    }
+    if constexpr (kScalesFirst) score.value *= factors(call_).before_adding;
+    if constexpr (kHasAlibi) {
+      const Real to_first_slot = Real(i64(own_column_) - first_column - column_of(0));
+      score.value -= slope_ * magnitude(to_first_slot + Real(8 * half - (slot / 2 * 8 + slot % 2)));
+    }
+    if constexpr (kHasBias) {
+      const auto bias = widen(bias_(first_column, half, slot));
+      score.value = bias <= kHidingBias ? -infinity() : score.value + Real(bias);
+    }
+    return score;
+  }
+
+ private:
+  static constexpr float kHidingBias = kSame<BiasElement, float16> ? -65504.f : -1e8f;
+
+  const Attention& call_;
+  Plane<kKeyRows, BiasElement> bias_;
+  Real slope_ = 0;
+  int own_column_;  // where ALiBi's distance is 0 for the first half
+};

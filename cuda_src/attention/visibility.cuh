@@ -1,0 +1,61 @@
+// Which keys a query sees. Causality, windows, lengths and key ranges each leave one interval.
+#pragma once
+
+#include "attention/coverage.cuh"
+#include "attention/sequence.cuh"
+
+struct alignas(8) Interval {
+  int start, stop;
+
+  DEVICE bool holds(int index) const { return start <= index && index < stop; }
+  DEVICE bool covers(Interval other) const { return start <= other.start && other.stop <= stop; }
+  DEVICE bool meets(Interval other) const { return start < other.stop && other.start < stop; }
+  DEVICE Interval within(Interval other) const { return {max(start, other.start), min(stop, other.stop)}; }
+};
+
+// The columns that the window and the lengths leave to a row. Both ends rise with the row.
+template <bool kKeyRows>
+DEVICE Interval columns_in_window(const Attention& call, const Sequence& sequence, int row) {
+  const i64 centre = kKeyRows ? i64(row) - sequence.offset : i64(row) + sequence.offset;
+  const i64 before = kKeyRows ? call.window_right : call.window_left;
+  const i64 after = kKeyRows ? call.window_left : call.window_right;
+  const int length = sequence.column_side<kKeyRows>().length;
+  return {kKeyRows || kHasWindowLeft ? int(clamp<i64>(centre - before, 0, length)) : 0,
+          !kKeyRows || kHasWindowLeft ? int(clamp<i64>(centre + after + 1, 0, length)) : length};
+}
+
+// The keys that some query of a block sees, and those that all see.
+struct alignas(16) RangeSummary {
+  Interval some, all;
+};
+
+// `key_range` by row of the array, as the first pass left it.
+DEVICE Interval* key_ranges(const Attention& call, int batch) {
+  return &element_at<Interval>(call.key_ranges, i64(batch) * call.q_length);
+}
+
+DEVICE RangeSummary* range_summaries(const Attention& call, int batch) {
+  return &element_at<RangeSummary>(call.range_summaries, i64(batch) * ceil_div(call.q_length, kSummaryBlock));
+}
+
+// Errs towards both flags. The intervals are not empty and lie inside the lengths.
+DEVICE u32 coverage(const Attention& call, const Tile& tile, Interval queries, Interval keys) {
+  const int begin = tile.sequence.queries.begin, batch = tile.sequence.batch();
+  u32 found = 0;
+  for (int block = (begin + queries.start) / kSummaryBlock; block * kSummaryBlock < begin + queries.stop; ++block) {
+    u32 by_range = kSomeVisible, by_mask = kHasMask ? 0 : kSomeVisible;
+    if constexpr (kHasRange) {
+      const RangeSummary summary = range_summaries(call, batch)[block];
+      by_range = (summary.some.meets(keys) ? kSomeVisible : 0) | (summary.all.covers(keys) ? 0 : kSomeHidden);
+    }
+    if constexpr (kHasMask) {
+      const Option& summary = call.mask_summary;
+      const u8* row = &element_at<u8>(summary, offset_in(summary, call, batch, tile.head, block));
+      for (int column = keys.start / kSummaryBlock; column * kSummaryBlock < keys.stop; ++column) {
+        by_mask |= row[column * summary.key_stride];
+      }
+    }
+    found |= (by_range & by_mask & kSomeVisible) | ((by_range | by_mask) & kSomeHidden);
+  }
+  return found;
+}

@@ -1,0 +1,64 @@
+// The tiles of columns in which a tile of rows sees anything, from the last to the first.
+#pragma once
+
+#include "attention/visibility.cuh"
+
+struct Step {
+  int first_column;
+  bool partial;  // `mask` or `key_range` may hide some of it
+};
+
+// Every warp that needs the steps walks for itself, all its lanes together, and all come to the same ones.
+template <bool kKeyRows, int kRows, int kColumns>
+class Walk {
+ public:
+  // The tile's head is a query head, also when its rows are keys.
+  DEVICE Walk(const Attention& call, const Tile& tile) : call_(call), tile_(tile) {
+    const Interval own = rows();
+    const int start = columns_in_window<kKeyRows>(call, tile.sequence, own.start).start;
+    const int stop = columns_in_window<kKeyRows>(call, tile.sequence, own.stop - 1).stop;
+    first_ = u32(start) / kColumns;
+    end_ = own.start < own.stop && start < stop ? ceil_div<u32>(stop, kColumns) : first_;
+    look_ahead();
+  }
+
+  DEVICE bool more() const { return kSparse ? visible_ != 0 : end_ > first_; }
+
+  // With no more to come, this gives the first tile, for kernels that need one step even if all of it is hidden.
+  DEVICE Step next() {
+    if (!more()) return {0, true};
+    if constexpr (!kSparse) return {--end_ * kColumns, false};
+    const int bit = 31 - __clz(visible_);
+    const Step step = {(end_ + bit) * kColumns, bool(partial_ >> bit & 1)};
+    visible_ ^= 1u << bit;
+    look_ahead();
+    return step;
+  }
+
+ private:
+  static constexpr bool kSparse = kHasRange || kHasMask;
+
+  DEVICE Interval rows() const {
+    return Interval{tile_.first_row, tile_.first_row + kRows}.within({0, tile_.sequence.row_side<kKeyRows>().length});
+  }
+
+  // Each lane examines one of the next 32 tiles, until some tile has something to show.
+  DEVICE void look_ahead() {
+    while (kSparse && visible_ == 0 && end_ > first_) {
+      end_ -= 32;
+      const int candidate = end_ + lane_index(), length = tile_.sequence.column_side<kKeyRows>().length;
+      u32 found = 0;
+      if (candidate >= first_) {
+        const Interval columns = {candidate * kColumns, min((candidate + 1) * kColumns, length)};
+        found = kKeyRows ? coverage(call_, tile_, columns, rows()) : coverage(call_, tile_, rows(), columns);
+      }
+      visible_ = __ballot_sync(kAllLanes, found & kSomeVisible);
+      partial_ = __ballot_sync(kAllLanes, found & kSomeHidden);
+    }
+  }
+
+  const Attention& call_;
+  Tile tile_;
+  int first_, end_;                // the tiles not yet taken, or if sparse not yet examined
+  u32 visible_ = 0, partial_ = 0;  // a bit for each of the tiles from `end_` on
+};

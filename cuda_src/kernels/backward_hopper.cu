@@ -1,0 +1,257 @@
+// The backward pass on Hopper: one persistent block per SM, which owns a tile of rows and streams the columns.
+//
+// The algebra is symmetric. With `kKeyRows` the block owns K and V, streams Q and dO, and sums dk or dv or both in its
+// registers; otherwise it owns Q and dO, streams K and V, and sums dq. Q and K are the `scoring` tiles, dO and V the
+// `weighing` ones. With `kAddsDq` a block that owns keys also adds its share of dq to global sums, so that a single
+// launch does all, in five products instead of seven.
+//
+// Warps. In the first warpgroup, one warp draws tiles, mails them to the others and streams the columns; another loads
+// the rows. Each of two further warpgroups owns 64 rows.
+//
+// Shared memory. A ring each for the rows and the columns. For dq, two tiles of score gradients, used in turn, and a
+// place for each warp's share on its way out.
+//
+// Barriers. The rings' are as in the forward pass. A named barrier tells each warpgroup that the other's score
+// gradients are written, and thereby that it has done with those of the step before.
+#include "attention/dq_sums.cuh"
+#include "attention/gradient.cuh"
+#include "attention/persistent.cuh"
+#include "ptx/atomic.cuh"
+#include "ptx/mma.cuh"
+#include "tile/warpgroup.cuh"
+
+constexpr int kConsumerWarps = 8, kTileRows = 128;
+static_assert(kThreads == kWarpgroupThreads + 32 * kConsumerWarps);
+static_assert(kKeyRows || !(kSumsDv || kAddsDq));
+
+// The warpgroups share a step's dq by queries if there are 128, and otherwise by channels.
+constexpr bool kDqByQueries = kTileColumns == 2 * kWarpgroupRows;
+static_assert(!kAddsDq || kDqByQueries || kTileColumns == kWarpgroupRows);
+
+using ColumnWalk = Walk<kKeyRows, kTileRows, kTileColumns>;
+
+template <int kRows, bool kWithWeighing = true>
+struct Tiles {
+  SwizzledTile<Element, kRows, kHeadSize> scoring;
+  SwizzledTile<Element, kRows, kValueSize> weighing[kWithWeighing];
+};
+
+struct alignas(16) ColumnStatistics {
+  float shift[kTileColumns], delta[kTileColumns];
+};
+
+struct Shared {
+  Tiles<kTileRows, kSumsScoring> rows[kRowStages];
+  Tiles<kTileColumns> columns[kStages];
+  SwizzledTile<Element, kTileRows, kTileColumns> gradients[kAddsDq ? 2 : 0];
+  LaneSums dq[kAddsDq && kBulkAdd ? kConsumerWarps : 0][kDqColumns / 8][32];
+  ColumnStatistics statistics[kKeyRows ? kStages : 0];
+  RingBarriers<kRowStages> row_barriers;
+  RingBarriers<kStages> column_barriers;
+  Mailbox::Storage mailbox;
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+DEVICE void draw_tiles_and_load_columns(const HopperParams& params, Shared& shared) {
+  const Attention& call = params.call;
+  Tickets<kKeyRows, kTileRows> tickets;
+  Mailbox mailbox(shared.mailbox);
+  Ring<kStages> ring(shared.column_barriers);
+  for (Tile tile; mailbox.post(tickets, call, tile);) {
+    const Interval heads = query_heads_of<kKeyRows>(call, tile);
+    for (tile.head = heads.start; tile.head < heads.stop; ++tile.head) {
+      const TensorRows source = kKeyRows ? query_rows(tile) : key_rows(tile.with_head(kv_head_of(call, tile.head)));
+      for (ColumnWalk walk(call, tile); walk.more(); ring.advance()) {
+        const int first = walk.next().first_column;
+        ring.wait_until_free();
+        Tiles<kTileColumns>& stage = shared.columns[ring.stage()];
+        if (elect_one()) {
+          ring.filled().arrive_and_expect(sizeof(stage));
+          source.load(stage.scoring, kKeyRows ? params.q : params.k, first, ring.filled());
+          source.load(stage.weighing[0], kKeyRows ? params.dout : params.v, first, ring.filled());
+        }
+        if constexpr (kKeyRows) {
+          UNROLL
+          for (int column = 0; column < kTileColumns; column += 32) {
+            const int mine = min(column + lane_index(), kTileColumns - 1);
+            const RowStatistics statistics = read_statistics(call, tile, first + mine);
+            shared.statistics[ring.stage()].shift[mine] = statistics.shift;
+            shared.statistics[ring.stage()].delta[mine] = statistics.delta;
+          }
+          ring.filled().arrive();
+        }
+      }
+    }
+  }
+}
+
+DEVICE void load_rows(const HopperParams& params, Shared& shared) {
+  const TensorMap &scoring = kKeyRows ? params.k : params.q, &weighing = kKeyRows ? params.v : params.dout;
+  Mailbox mailbox(shared.mailbox);
+  Ring<kRowStages> ring(shared.row_barriers);
+  for (Tile tile; mailbox.receive(tile); ring.advance()) {
+    const TensorRows source = kKeyRows ? key_rows(tile) : query_rows(tile);
+    auto& stage = shared.rows[ring.stage()];
+    if (kRowStages == 1 && elect_one()) {
+      source.prefetch(stage.scoring, scoring, tile.first_row);
+      if constexpr (kSumsScoring) source.prefetch(stage.weighing[0], weighing, tile.first_row);
+    }
+    ring.wait_until_free();
+    if (elect_one()) {
+      ring.filled().arrive_and_expect(sizeof(stage));
+      source.load(stage.scoring, scoring, tile.first_row, ring.filled());
+      if constexpr (kSumsScoring) source.load(stage.weighing[0], weighing, tile.first_row, ring.filled());
+    }
+  }
+}
+
+// One warp's part in the product that gives a step's share of dq.
+class DqShare {
+ public:
+  DEVICE DqShare(Shared& shared, int warp) : shared_(shared), warp_(warp) {}
+
+  DEVICE void publish(const RoundedFragment<kTileColumns>& gradients) {
+    turn_ ^= 1;
+    const int row = warp_ * kStripRows + lane_index() % 16;
+    UNROLL
+    for (int step = 0; step < kTileColumns / 16; ++step) {
+      store_matrices(shared_.gradients[turn_].at(row, step * 16 + lane_index() / 16 * 8), gradients.steps[step]);
+    }
+    fence_async_proxy();
+  }
+
+  DEVICE void start(Fragment<kDqColumns>& dq, const SwizzledTile<Element, kTileRows, kHeadSize>& keys) const {
+    named_barrier_wait(1, 32 * kConsumerWarps);
+    const int first_query = kDqByQueries ? warp_ / 4 * kWarpgroupRows : 0;
+    start_product<kTileRows>(dq, columns_of(shared_.gradients[turn_], first_query), columns_of(keys, first_channel()));
+  }
+
+  DEVICE void add(const Attention& call, const Tile& tile, Step step, const Fragment<kDqColumns>& dq) const {
+    const Tile strip = {tile.sequence, tile.head, step.first_column + (kDqByQueries ? warp_ : warp_ % 4) * kStripRows};
+    const int eighths = min(kHeadSize - first_channel(), kDqColumns) / 8;
+    if (strip.first_row >= tile.sequence.queries.length || eighths <= 0) return;
+    LaneSums* sums = dq_sums_of(call, strip, first_channel());
+    if constexpr (kBulkAdd) {
+      bulk_wait_read<0>();
+      __syncwarp();
+      UNROLL
+      for (int eighth = 0; eighth < kDqColumns / 8; ++eighth) {
+        shared_.dq[warp_][eighth][lane_index()] = lane_sums(dq, eighth);
+      }
+      fence_async_proxy();
+      __syncwarp();
+      if (elect_one()) {
+        bulk_add(sums->values, shared_.dq[warp_][0][0].values, eighths * sizeof(shared_.dq[0][0]));
+        bulk_commit();
+      }
+    } else {
+      UNROLL
+      for (int eighth = 0; eighth < kDqColumns / 8; ++eighth) {
+        const LaneSums share = lane_sums(dq, eighth);
+        if (eighth < eighths)
+          atomic_add(sums[eighth * 32 + lane_index()].values, share[0], share[1], share[2], share[3]);
+      }
+    }
+  }
+
+ private:
+  DEVICE int first_channel() const { return kDqByQueries ? 0 : warp_ / 4 * kDqColumns; }
+
+  Shared& shared_;
+  int warp_, turn_ = 0;
+};
+
+DEVICE void sum_gradients(const Attention& call, Shared& shared, int warp) {
+  const int first_row = warp / 4 * kWarpgroupRows;
+  Mailbox mailbox(shared.mailbox);
+  Ring<kRowStages> row_ring(shared.row_barriers);
+  Ring<kStages> ring(shared.column_barriers);
+  DqShare dq_share(shared, warp);
+
+  for (Tile tile; mailbox.receive(tile);) {
+    const Tile own = tile.from_row(warp * kStripRows);
+    const auto& rows = shared.rows[row_ring.stage()];
+    Fragment<kHeadSize> scoring_sum = {};
+    Fragment<kValueSize> dv = {};
+    RowStatistics of_row[2];
+    if constexpr (!kKeyRows) {
+      UNROLL
+      for (int half = 0; half < 2; ++half) of_row[half] = read_statistics(call, own, own.first_row + row_of(half));
+    }
+    auto shift = [&](int half, int slot) {
+      return kKeyRows ? shared.statistics[ring.stage()].shift[column_of(slot)] : of_row[half].shift;
+    };
+    auto delta = [&](int half, int slot) {
+      return kKeyRows ? shared.statistics[ring.stage()].delta[column_of(slot)] : of_row[half].delta;
+    };
+    row_ring.wait_until_filled();
+
+    const Interval heads = query_heads_of<kKeyRows>(call, tile);
+    for (tile.head = heads.start; tile.head < heads.stop; ++tile.head) {
+      const BackwardStrip<kKeyRows> strip(call, own.with_head(tile.head));
+      NO_UNROLL
+      for (ColumnWalk walk(call, tile); walk.more(); ring.release()) {
+        const Step step = walk.next();
+        const Tiles<kTileColumns>& columns = shared.columns[ring.stage()];
+        Fragment<kTileColumns> scores, gradients;
+        ring.wait_until_filled();
+        start_product<kHeadSize>(scores, rows_of(rows.scoring, first_row), rows_of(columns.scoring));
+        if constexpr (kSumsScoring) {
+          start_product<kValueSize>(gradients, rows_of(rows.weighing[0], first_row), rows_of(columns.weighing[0]));
+        }
+
+        finish_products<kSumsScoring>(scores);
+        RoundedFragment<kTileColumns> weights = rounded(strip.weigh(scores, step, shift));
+        auto start_dv = [&] { start_adding_product(dv, weights, columns_of(columns.weighing[0])); };
+        if constexpr (kSumsDv && kEarlyDv) start_dv();
+
+        if constexpr (kSumsScoring) {
+          finish_products<kSumsDv && kEarlyDv>(gradients);
+          strip.differentiate(gradients, scores, delta);
+          RoundedFragment<kTileColumns> rounded_gradients = rounded(gradients);
+          if constexpr (kSumsDv && !kEarlyDv) start_dv();
+
+          Fragment<kDqColumns> dq;
+          if constexpr (kAddsDq) {
+            dq_share.publish(rounded_gradients);
+            if constexpr (!kDqLast) dq_share.start(dq, rows.scoring);
+          }
+          start_adding_product(scoring_sum, rounded_gradients, columns_of(columns.scoring));
+          if constexpr (kAddsDq) {
+            if constexpr (kDqLast) dq_share.start(dq, rows.scoring);
+            finish_products<!kDqLast>(dq);
+            dq_share.add(call, tile, step, dq);
+          }
+        }
+        finish_products<0>();
+        if constexpr (kSumsScoring) pin(scoring_sum);
+        if constexpr (kSumsDv) pin(dv);
+      }
+    }
+    row_ring.release();
+    if constexpr (kSumsDv) store_dv(call, own, dv);
+    if constexpr (kSumsScoring) store_gradient<kKeyRows>(call, own, scoring_sum);
+  }
+  if constexpr (kAddsDq && kBulkAdd) bulk_wait_read<0>();
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1) backward_hopper(const __grid_constant__ HopperParams params) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) {
+    shared.mailbox.barriers.initialize(1, kConsumerWarps + 1);
+    shared.row_barriers.initialize(1, kConsumerWarps);
+    shared.column_barriers.initialize(kKeyRows ? 1 + 32 : 1, kConsumerWarps);
+    fence_async_proxy();
+  }
+  __syncthreads();
+
+  const int warp = warp_index();
+  if (warp < 4) {
+    shrink_registers<kLoaderRegisters>();
+    if (warp == 0) draw_tiles_and_load_columns(params, shared);
+    if (warp == 1) load_rows(params, shared);
+  } else {
+    grow_registers<kConsumerRegisters>();
+    sum_gradients(params.call, shared, warp - 4);
+  }
+}

@@ -1,0 +1,25 @@
+// After a backward pass that added dq to float32 sums: scales, rounds and writes them. A warp takes a strip.
+#include "attention/dq_sums.cuh"
+#include "attention/gradient.cuh"
+
+constexpr int kColumns = kHeadSize < 128 ? kHeadSize : 128;
+
+extern "C" __global__ void __launch_bounds__(kThreads) convert_dq(const __grid_constant__ Attention call) {
+  const int ticket = blockIdx.x * (kThreads / 32) + warp_index();
+  if (ticket >= call.schedule.tickets) return;
+  const Tile strip = locate<false, kStripRows>(call, ticket);
+  if (!has_rows<false>(strip)) return;
+
+  const bool summed = strip.first_row < strip.sequence.queries.length;
+  for (int first = 0; first < kHeadSize; first += kColumns) {
+    const LaneSums* sums = dq_sums_of(call, strip, first) + lane_index();
+    Fragment<kColumns> dq;
+    UNROLL
+    for (int eighth = 0; eighth < kColumns / 8; ++eighth) {
+      const LaneSums four = summed && first + 8 * eighth < kHeadSize ? sums[eighth * 32] : LaneSums{};
+      UNROLL
+      for (int index = 0; index < 4; ++index) dq.values[4 * eighth + index] = four[index];
+    }
+    store_gradient<false>(call, strip, dq, first);
+  }
+}

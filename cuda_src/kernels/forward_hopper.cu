@@ -1,0 +1,166 @@
+// The forward pass on Hopper: one persistent block per SM, wgmma for the products and TMA for the loads.
+//
+// Warps. In the first warpgroup, one warp each loads K, V and Q. The first of them draws the next tile when it has
+// asked for the last keys of this one, and mails it to all others. Each further warpgroup owns 64 queries of the tile,
+// and computes the weights of one key tile while the tensor cores multiply those of the one before with V.
+//
+// Shared memory. A ring each for Q, K and V. The output goes from the registers to global memory.
+//
+// Barriers. A stage is filled when its bytes have landed, and free when every warp that reads it has released it.
+#include "attention/forward.cuh"
+#include "attention/persistent.cuh"
+#include "tile/warpgroup.cuh"
+
+constexpr int kConsumers = kTileQueries / kWarpgroupRows;
+static_assert(kThreads == (1 + kConsumers) * kWarpgroupThreads);
+
+using KeyWalk = Walk<false, kTileQueries, kTileKeys>;
+
+struct Shared {
+  SwizzledTile<Element, kTileQueries, kHeadSize> q[kQueryStages];
+  SwizzledTile<Element, kTileKeys, kHeadSize> k[kStages];
+  SwizzledTile<Element, kTileKeys, kValueSize> v[kStages];
+  RingBarriers<kQueryStages> q_barriers;
+  RingBarriers<kStages> k_barriers, v_barriers;
+  Mailbox::Storage mailbox;
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+template <class Stage>
+DEVICE void load_key_tiles(const Attention& call, const Tile& tile, const TensorMap& map, Stage (&stages)[kStages],
+                           Ring<kStages>& ring) {
+  const TensorRows keys = key_rows(tile.with_head(kv_head_of(call, tile.head)));
+  KeyWalk walk(call, tile);
+  do {
+    const Step step = walk.next();
+    ring.wait_until_free();
+    if (elect_one()) {
+      ring.filled().arrive_and_expect(sizeof(Stage));
+      keys.load(stages[ring.stage()], map, step.first_column, ring.filled());
+    }
+    ring.advance();
+  } while (walk.more());
+}
+
+DEVICE void draw_tiles_and_load_keys(const HopperParams& params, Shared& shared) {
+  Tickets<false, kTileQueries> tickets;
+  Mailbox mailbox(shared.mailbox);
+  Ring<kStages> k(shared.k_barriers);
+  for (Tile tile; mailbox.post(tickets, params.call, tile);) load_key_tiles(params.call, tile, params.k, shared.k, k);
+}
+
+DEVICE void load_values(const HopperParams& params, Shared& shared) {
+  Mailbox mailbox(shared.mailbox);
+  Ring<kStages> v(shared.v_barriers);
+  for (Tile tile; mailbox.receive(tile);) load_key_tiles(params.call, tile, params.v, shared.v, v);
+}
+
+DEVICE void load_queries(const HopperParams& params, Shared& shared) {
+  Mailbox mailbox(shared.mailbox);
+  Ring<kQueryStages> q(shared.q_barriers);
+  for (Tile tile; mailbox.receive(tile); q.advance()) {
+    if (kQueryStages == 1 && elect_one()) query_rows(tile).prefetch(shared.q[0], params.q, tile.first_row);
+    q.wait_until_free();
+    if (elect_one()) {
+      q.filled().arrive_and_expect(sizeof(shared.q[0]));
+      query_rows(tile).load(shared.q[q.stage()], params.q, tile.first_row, q.filled());
+    }
+  }
+}
+
+DEVICE void attend(const Attention& call, Shared& shared, int warp) {
+  const int warpgroup = warp / 4;
+  Mailbox mailbox(shared.mailbox);
+  Ring<kQueryStages> q(shared.q_barriers);
+  Ring<kStages> k(shared.k_barriers), v(shared.v_barriers);
+  const Turns<kTakeTurns ? kConsumers : 1> turns(warpgroup);
+  Fragment<kTileKeys> scores;
+
+  auto start_scores = [&] {
+    start_product<kHeadSize>(scores, rows_of(shared.q[q.stage()], warpgroup * kWarpgroupRows),
+                             rows_of(shared.k[k.stage()]));
+  };
+
+  // With no tile left this multiplies leftovers, because ptxas serialises products that are started conditionally.
+  Tile tile;
+  bool has_tile;
+  auto start_next_tile = [&] {
+    has_tile = mailbox.receive(tile);
+    if (has_tile) {
+      q.wait_until_filled();
+      k.wait_until_filled();
+    }
+    start_scores();
+  };
+
+  start_next_tile();
+  finish_products<0>(scores);
+  while (has_tile) {
+    KeyWalk walk(call, tile);
+    ForwardStrip strip(call, tile.from_row(warp * kStripRows));
+    auto take_step = [&] {
+      k.release();
+      const Step step = walk.next();
+      if (!walk.more()) q.release();
+      return step;
+    };
+    strip.weigh<true>(scores, take_step());
+    RoundedFragment<kTileKeys> weights = rounded(scores);
+    Fragment<kValueSize> out = {};
+    auto start_out = [&] {
+      v.wait_until_filled();
+      start_adding_product(out, weights, columns_of(shared.v[v.stage()]));
+    };
+
+    NO_UNROLL
+    while (walk.more()) {
+      k.wait_until_filled();
+      turns.wait();
+      start_scores();
+      start_out();
+      turns.pass();
+      finish_products<1>(scores);
+      strip.weigh(scores, take_step());
+      pin(scores);
+      finish_products<0>(out);
+      v.release();
+      weights = rounded(scores);
+      strip.rescale(out);
+    }
+
+    // The next tile's first product runs under this tile's stores, if its Q has a place of its own.
+    turns.wait();
+    start_out();
+    if constexpr (kQueryStages > 1) start_next_tile();
+    turns.pass();
+    strip.conclude();
+    finish_products<(kQueryStages > 1)>(out);
+    v.release();
+    strip.store(out);
+    if constexpr (kQueryStages == 1) start_next_tile();
+    finish_products<0>(scores);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_hopper(const __grid_constant__ HopperParams params) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) {
+    shared.mailbox.barriers.initialize(1, 4 * kConsumers + 2);
+    shared.q_barriers.initialize(1, 4 * kConsumers);
+    shared.k_barriers.initialize(1, 4 * kConsumers);
+    shared.v_barriers.initialize(1, 4 * kConsumers);
+    fence_async_proxy();
+  }
+  __syncthreads();
+
+  const int warp = warp_index();
+  if (warp < 4) {
+    shrink_registers<kLoaderRegisters>();
+    if (warp == 0) draw_tiles_and_load_keys(params, shared);
+    if (warp == 1) load_values(params, shared);
+    if (warp == 2) load_queries(params, shared);
+  } else {
+    grow_registers<kConsumerRegisters>();
+    attend(params.call, shared, warp - 4);
+  }
+}

@@ -1,0 +1,71 @@
+"""What a problem's options mean to the kernels: constants to compile with, and numbers to pass."""
+
+import math
+from typing import NamedTuple
+
+from cuflash import _dropout
+from cuflash._gpu.source import Constant
+from cuflash._gpu.strides import round_up
+from cuflash._problem import ITEM_BYTES, Problem
+
+WORDS = {1: "u8", 2: "u16", 4: "u32", 8: "u64"}
+_LOG2_E = math.log2(math.e)
+
+
+class Features(NamedTuple):
+    """Those that are absent cost nothing. Causality, lengths, offsets and sinks cost too little to be compiled out."""
+
+    has_window_left: bool = False
+    has_range: bool = False
+    has_mask: bool = False
+    mask_element: str = "u8"
+    has_bias: bool = False
+    bias_element: str = "float32"
+    has_alibi: bool = False
+    has_softcap: bool = False
+    scales_first: bool = False  # the scale cannot wait for the softmax
+    has_dropout: bool = False
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Features":
+        has_scores = problem.q_length > 0 and problem.kv_length > 0
+        mask, bias = (problem.arrays.get(name) if has_scores else None for name in ("mask", "bias"))
+        has_alibi = "alibi_slopes" in problem.arrays
+        return cls(
+            has_window_left=problem.window[0] is not None,
+            has_range=has_scores and ("range_start" in problem.arrays or "range_stop" in problem.arrays),
+            has_mask=mask is not None,
+            mask_element=WORDS[ITEM_BYTES[mask.dtype] if mask else 1],
+            has_bias=bias is not None,
+            bias_element=bias.dtype if bias else "float32",
+            has_alibi=has_alibi,
+            has_softcap=problem.softcap is not None,
+            # The softmax divides by its factor, and takes it that a larger score has a larger weight.
+            scales_first=bias is not None or has_alibi or not 1e-20 < (problem.softcap or problem.scale) < 1e20,
+            has_dropout=problem.dropout > 0,
+        )
+
+
+def shape_constants(problem: Problem) -> dict[str, Constant]:
+    """Head sizes are compiled in steps of 16, the depth of one matrix instruction."""
+    return {
+        "element": problem.dtype,
+        "head_size": round_up(problem.head_size, 16),
+        "value_size": round_up(problem.value_size, 16),
+        "packed": problem.packed,
+    }
+
+
+def factors(problem: Problem, features: Features) -> dict[str, float]:
+    """See attention/score.cuh and attention/softmax.cuh."""
+    outer = problem.softcap or problem.scale
+    to_exponent = _LOG2_E * (1 if features.scales_first else outer)
+    return {
+        "scale": problem.scale,
+        "inside_cap": problem.scale / (problem.softcap or 1),
+        "before_adding": outer,
+        "to_exponent": to_exponent,
+        "headroom": 8 / to_exponent,
+        "far": 4096 / to_exponent,
+        "keep_scale": _dropout.keep_scale(problem.dropout) if features.has_dropout else 1,
+    }

@@ -1,0 +1,90 @@
+"""Launches of the wgmma and TMA kernels."""
+
+from collections.abc import Mapping
+
+from cuflash._gpu import hopper_tiling, params, passes
+from cuflash._gpu.builder import Builder
+from cuflash._gpu.driver import TICKET_COUNTERS, Device, TensorMapLayout
+from cuflash._gpu.schedule import schedule
+from cuflash._gpu.source import Constant
+from cuflash._gpu.strides import round_up
+from cuflash._problem import Problem
+
+MAX_HEAD_SIZE = 256
+
+
+def refusal(problem: Problem, device: Device) -> str | None:
+    """Why these kernels cannot serve, if they cannot."""
+    if device.architecture != 90:
+        return f"needs a Hopper GPU (sm_90), got sm_{device.architecture}"
+    if problem.dtype not in ("float16", "bfloat16"):
+        return f"takes float16 and bfloat16, got {problem.dtype}"
+    if (size := max(problem.head_size, problem.value_size)) > MAX_HEAD_SIZE:
+        return f"takes head sizes up to {MAX_HEAD_SIZE}, got {size}"
+    return None
+
+
+def forward(builder: Builder) -> None:
+    head_size, value_size = _sizes(builder.problem)
+    tiling = hopper_tiling.forward(head_size, value_size, builder.features)
+    rows = {"q": tiling.tile_queries, "k": tiling.tile_keys, "v": tiling.tile_keys}
+    order = schedule(builder.problem, builder.device, tiling.tile_queries)
+    threads = 128 + 2 * tiling.tile_queries
+    _launch(builder, "forward_hopper", tiling._asdict(), threads, {tiling.tile_keys, value_size}, rows, order)
+
+
+def backward(builder: Builder) -> None:
+    head_size, value_size = _sizes(builder.problem)
+    tilings = hopper_tiling.backward(head_size, value_size, builder.features, builder.problem.deterministic)
+    passes.prepare_backward(builder, sums_dq=tilings[0].adds_dq)
+    for tiling in tilings:
+        dq_columns = hopper_tiling.dq_columns(head_size, tiling.tile_columns)
+        queries, keys = (tiling.tile_columns, 128) if tiling.key_rows else (128, tiling.tile_columns)
+        _launch(
+            builder,
+            "backward_hopper",
+            {**tiling._asdict(), "dq_columns": dq_columns},
+            threads=384,
+            widths={tiling.tile_columns, head_size, value_size, dq_columns},
+            tile_rows={"q": queries, "dout": queries, "k": keys, "v": keys},
+            order=schedule(builder.problem, builder.device, 128, tiling.key_rows),
+        )
+    if tilings[0].adds_dq:
+        passes.convert_dq(builder)
+
+
+def _sizes(problem: Problem) -> tuple[int, int]:
+    return round_up(problem.head_size, 16), round_up(problem.value_size, 16)
+
+
+def _launch(
+    builder: Builder,
+    name: str,
+    constants: Mapping[str, Constant],
+    threads: int,
+    widths: set[int],
+    tile_rows: Mapping[str, int],
+    order: params.Schedule,
+) -> None:
+    program = builder.program(
+        name,
+        {**constants, "ticket_counters": TICKET_COUNTERS},
+        threads,
+        structure=params.HopperParams,
+        shared_bytes=hopper_tiling.SHARED_BYTES,
+        wgmma_widths=frozenset(widths),
+    )
+    launch = builder.launch(program, min(order.tickets, builder.device.multiprocessors), order)
+    launch.bind_ticket_counter(launch.params.call.schedule)
+    for tensor, rows in tile_rows.items():
+        # tile/tensor_rows.cuh explains the two row axes.
+        operand = builder.operands[tensor]
+        batch, length, heads, channels = (max(extent, 1) for extent in operand.spec.shape)
+        batch_stride, row_stride, head_stride, _ = (2 * stride for stride in operand.spec.strides)
+        layout = TensorMapLayout(
+            extents=(channels, rows, length + rows + 1, heads, batch),
+            strides=(row_stride, row_stride, head_stride, batch_stride),
+            box=(64, rows, 1, 1, 1),
+        )
+        before = operand._replace(offset=operand.offset - rows * row_stride)
+        launch.bind_tensor_map(getattr(launch.params, tensor), layout, before)

@@ -1,0 +1,108 @@
+"""The kernels' parameters. `schema.declare` prints these for the CUDA source. Strides count elements."""
+
+from ctypes import Structure, c_double, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from cuflash._gpu.schema import TensorMap
+
+MAX_BATCH_AXES = 4
+MAX_AXES = 8
+UPLOAD_WORDS = 500  # parameters may take 4 KiB
+
+# The enumeration `Kind` of attention/arrays.cuh. Masks and scratch arrays have types that the source knows.
+ABSENT, INLINE, OTHER = 0, 1, 9
+KINDS = {"int32": 2, "uint32": 3, "int64": 4, "uint64": 4, "float16": 5, "bfloat16": 6, "float32": 7, "float64": 8}
+
+TENSORS = ("q", "k", "v", "out", "dout", "dq", "dk", "dv")
+
+# The axes of each option that follow its batch axes: head, query and key.
+OPTIONS = {
+    **dict.fromkeys(("q_offset", "q_lens", "kv_lens", "seed"), ""),
+    **dict.fromkeys(("alibi_slopes", "sinks", "dsinks"), "h"),
+    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "range_start", "range_stop"), "q"),
+    **dict.fromkeys(("lse", "dlse"), "hq"),
+    **dict.fromkeys(("mask", "mask_summary", "bias", "dbias"), "hqk"),
+    **dict.fromkeys(("key_ranges", "range_summaries", "statistics", "dq_sums"), ""),
+}
+
+
+def _all(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, kind) for name in names.split())
+
+
+class Tensor(Structure):
+    """Rows that start on multiples of 16 bytes, with contiguous channels that end on one."""
+
+    _fields_ = (("data", c_void_p), *_all(c_int64, "batch_stride row_stride head_stride"), ("channels", c_int32))
+
+
+class Option(Structure):
+    """Any other array. An axis that it lacks or broadcasts has stride 0."""
+
+    _fields_ = (
+        ("data", c_void_p),
+        ("batch_strides", c_int64 * MAX_BATCH_AXES),
+        *_all(c_int64, "head_stride query_stride key_stride"),
+        ("kind", c_int32),
+    )
+
+
+_FACTORS = "scale inside_cap before_adding to_exponent headroom far keep_scale"
+
+
+class FloatFactors(Structure):
+    _fields_ = _all(c_float, _FACTORS)
+
+
+class DoubleFactors(Structure):
+    _fields_ = _all(c_double, _FACTORS)
+
+
+class Schedule(Structure):
+    """See attention/schedule.cuh. A unit is one head of one sequence, or of all if they are packed."""
+
+    _fields_ = _all(c_int32, "tickets tiles units heads group by_head first_row counter")
+
+
+class Attention(Structure):
+    _fields_ = (
+        ("schedule", Schedule),
+        *_all(c_int32, "sequences q_length kv_length q_heads heads_per_kv_head window_left window_right dq_strips"),
+        ("batch_extents", c_int32 * MAX_BATCH_AXES),
+        ("dropout_threshold", c_uint32),
+        ("float_factors", FloatFactors),
+        ("double_factors", DoubleFactors),
+        *((name, Tensor) for name in TENSORS),
+        *((name, Option) for name in OPTIONS),
+    )
+
+
+class HopperParams(Structure):
+    _fields_ = (*_all(TensorMap, "q k v dout"), ("call", Attention))
+
+
+class Axes(Structure):
+    _fields_ = (("extents", c_uint64 * MAX_AXES), ("strides", c_int64 * MAX_AXES), ("rank", c_int32))
+
+
+class Repack(Structure):
+    _fields_ = (
+        *_all(c_void_p, "strided compact"),
+        ("rows", Axes),
+        ("chunks", c_uint64),
+        ("channel_stride", c_int64),
+        *_all(c_int32, "channels to_compact"),
+    )
+
+
+class MaskSummary(Structure):
+    _fields_ = (
+        *_all(c_void_p, "mask summary"),
+        ("planes", Axes),
+        *_all(c_int64, "blocks query_stride key_stride"),
+        *_all(c_int32, "queries keys"),
+    )
+
+
+class Upload(Structure):
+    _fields_ = (("destination", c_void_p), *_all(c_int32, "first count"), ("words", c_uint64 * UPLOAD_WORDS))

@@ -1,0 +1,34 @@
+"""From a problem to its plan."""
+
+from cuflash._gpu import hopper, passes
+from cuflash._gpu.builder import Builder
+from cuflash._gpu.driver import Device
+from cuflash._gpu.launch import Plan
+from cuflash._problem import Problem
+
+
+def plan(problem: Problem, device: Device) -> Plan:
+    """Compiles whatever the problem needs. Keep the result: it serves every call with the same problem."""
+    refusal = hopper.refusal(problem, device)
+    if refusal and problem.backend == "hopper":
+        raise ValueError(f'backend="hopper" {refusal}; backend="auto" serves every call')
+    if refusal or problem.backend == "portable":
+        raise NotImplementedError
+    family = hopper
+
+    previous = device.enter()
+    try:
+        builder = Builder(problem, device)
+        if builder.features.has_range:
+            passes.summarize_ranges(builder)
+        if builder.features.has_mask:
+            passes.summarize_mask(builder)
+        if problem.backward:
+            family.backward(builder)
+        else:
+            family.forward(builder)
+        if "dsinks" in problem.arrays:
+            passes.sink_gradient(builder)
+        return builder.finish()
+    finally:
+        device.leave(previous)

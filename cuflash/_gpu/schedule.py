@@ -1,0 +1,58 @@
+"""The order of a kernel's tiles. attention/schedule.cuh reads it."""
+
+import math
+
+from cuflash._gpu.driver import Device
+from cuflash._gpu.launch import MAX_BLOCKS
+from cuflash._gpu.params import Schedule
+from cuflash._gpu.strides import broadcast_strides, ceil_div, round_up
+from cuflash._problem import ITEM_BYTES, Problem
+
+# Each half of the chip keeps its own copy of what it reads, and the tiles' own rows pass through too.
+L2_SHARE = 1 / 3
+
+
+def tile_count(problem: Problem, length: int, tile_rows: int) -> int:
+    """For one head of one sequence, or of all if they are packed. Then some of the tiles have no rows."""
+    return length // tile_rows + problem.sequence_shape[0] + 2 if problem.packed else ceil_div(length, tile_rows)
+
+
+def schedule(problem: Problem, device: Device, tile_rows: int, key_rows: bool = False) -> Schedule:
+    """Tiles of queries that stream keys, or with `key_rows` the reverse."""
+    length, streamed = (problem.kv_length, problem.q_length) if key_rows else (problem.q_length, problem.kv_length)
+    result = _schedule(problem, length, tile_rows, problem.kv_heads if key_rows else problem.q_heads)
+    sharing = problem.q_heads // max(problem.kv_heads, 1)
+    uneven = problem.window != (None, None)
+
+    # Tiles of equal work gain nothing from being sorted, and stay with the heads that read the same keys.
+    result.group = 1 if key_rows else sharing
+    if uneven or problem.packed:
+        if problem.packed:  # the lengths are unknown here, and usually far from even
+            streamed = min(streamed, 4 * streamed // max(problem.sequence_shape[0], 1))
+        row_bytes = (problem.head_size + problem.value_size) * ITEM_BYTES[problem.dtype]
+        if key_rows:
+            row_bytes = sharing * (row_bytes + 4 * problem.head_size)
+        result.group *= max(1, int(device.l2_bytes * L2_SHARE) // max(streamed * row_bytes, 1))
+    result.group = max(1, min(result.group, result.units))
+
+    if bias := problem.arrays.get("bias"):
+        *batch, head, _, _ = broadcast_strides(bias)
+        result.by_head = head != 0 and not any(batch)
+    # The partial tile goes where a causal pass has the least to do. Dropout needs tiles on multiples of 16.
+    if uneven and not key_rows and not problem.packed and "q_lens" not in problem.arrays and length > tile_rows:
+        result.first_row = round_up(length, 16) - result.tiles * tile_rows
+    return result
+
+
+def strip_schedule(problem: Problem) -> Schedule:
+    """Strips of 16 queries, those of a sequence's heads side by side."""
+    result = _schedule(problem, problem.q_length, 16, problem.q_heads)
+    result.group = max(problem.q_heads, 1)
+    return result
+
+
+def _schedule(problem: Problem, length: int, tile_rows: int, heads: int) -> Schedule:
+    tiles, units = tile_count(problem, length, tile_rows) if length else 0, heads * math.prod(problem.batch_shape)
+    if tiles * units > MAX_BLOCKS // 2:
+        raise ValueError(f"the call has {tiles * units} tiles, and the limit is {MAX_BLOCKS // 2}; split the batch")
+    return Schedule(tickets=tiles * units, tiles=tiles, units=units, heads=heads)
