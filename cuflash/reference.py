@@ -7,7 +7,6 @@ float64. They build the whole score matrix, and they trust their arguments.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -146,7 +145,7 @@ def _terms(
         (start, lambda start: np.atleast_1d(start)[..., None, :, None] <= j),
         (stop, lambda stop: j < np.atleast_1d(stop)[..., None, :, None]),
         (mask, lambda mask: np.asarray(mask) != 0),
-        (bias, lambda bias: ~(bias.astype(np.float64) <= max(-1e8, float(ml_dtypes.finfo(bias.dtype).min)))),
+        (bias, lambda bias: ~(bias.astype(np.float64) <= (-65504 if bias.dtype == np.float16 else -1e8))),
     ]
     visible = visible & real
     for option, condition in conditions:
@@ -199,7 +198,8 @@ def _as_given(x: _Array, ndim: int, layout: str) -> _Array:
 
 def _per_query_head(x: _Array, terms: _Terms) -> _Array:
     """K or V with each head repeated for its query heads, and zeros for the keys that no query sees."""
-    return np.where(terms.visible.any(-2)[..., None], x.repeat(terms.visible.shape[-3] // max(x.shape[-3], 1), -3), 0)
+    seen = np.expand_dims(terms.visible.any(-2), -1)
+    return np.where(seen, x.repeat(seen.shape[-3] // max(x.shape[-3], 1), -3), 0)
 
 
 def _per_kv_head(x: _Array, kv_heads: int) -> _Array:

@@ -119,9 +119,9 @@ def cupy():
 @pytest.mark.gpu
 def test_offsets_past_32_bits(cupy):
     """One test, so that parallel workers never hold these gigabytes at once."""
-    for variant in (CAUSAL, SINGLE):
-        for axis in range(3):
-            strides_of_a_gibi(cupy, variant, axis)
+    for axis in range(3):
+        strides_of_a_gibi(cupy, CAUSAL, axis)
+        strides_of_a_gibi(cupy, SINGLE, axis)
     cupy.get_default_memory_pool().free_all_blocks()
     more_than_two_gibi_elements(cupy, CAUSAL)
 

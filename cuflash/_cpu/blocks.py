@@ -79,18 +79,18 @@ class Rows(NamedTuple):
     """The same stretch of queries, or of keys, in each sequence of a block."""
 
     span: slice  # counted from each sequence's start
-    index: tuple[Array, ...]  # into the batch and length axes; broadcasts to (sequences, rows)
+    at: tuple[Any, ...]  # into the batch and length axes; broadcasts to (sequences, rows)
     real: Array  # (sequences, rows): not padding
     heads: slice
 
     def load(self, array: Array, dtype: np.dtype[Any]) -> Array:
         """From `(*batch, length, heads, channels)` to `(sequences, heads, rows, channels)`, with zeros as padding."""
-        rows = array[(*self.index, self.heads)]
+        rows = array[(*self.at, self.heads)]
         rows[~self.real] = 0
         return np.ascontiguousarray(rows.swapaxes(1, 2), dtype)
 
     def store(self, array: Array, tile: Array) -> None:
-        index = tuple(np.broadcast_to(axis, self.real.shape)[self.real] for axis in self.index)
+        index: tuple[Any, ...] = tuple(np.broadcast_to(axis, self.real.shape)[self.real] for axis in self.at)
         array[(*index, self.heads)] = tile.swapaxes(1, 2)[self.real]
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from cuflash import _dropout
 from cuflash._cpu.blocks import FAR, KEY_TILE, Array, Block, Rows
 
 _HIDING_BIAS = -1e8
+_FLOAT16_MIN = -65504.0  # the only dtype whose minimum is above that
 
 
 class Tile(NamedTuple):
@@ -53,7 +53,7 @@ def sinks(block: Block) -> Array:
     return given[block.q_heads, None, None].astype(block.call.dtype)
 
 
-def dense_index(block: Block, array: Array, queries: Rows, keys: slice) -> tuple[tuple[Array, ...], tuple[slice, ...]]:
+def dense_index(block: Block, array: Array, queries: Rows, keys: slice) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """Where a tile lies in a mask or bias: indices into the batch axes, and slices of the rest.
 
     Axes of length 1 stay so, and if all sequences share the tile, it is named once.
@@ -85,7 +85,7 @@ def _interval(block: Block, queries: Rows, positions: Array) -> tuple[Array, Arr
         stop = np.minimum(stop, positions + min(right, 2 * FAR) + 1)
 
     def per_query(name: str) -> Array:
-        return np.broadcast_to(call.arrays[name], call.arrays["q"].shape[:-2])[queries.index].astype(np.int64)
+        return np.asarray(np.broadcast_to(call.arrays[name], call.arrays["q"].shape[:-2])[queries.at], np.int64)
 
     if "range_start" in call.arrays:
         start = np.maximum(start, per_query("range_start"))
@@ -102,7 +102,7 @@ def _hidden(start: Array, stop: Array, keys: slice, mask: Array | None, bias: Ar
     if mask is not None:
         hidden = hidden | (mask == 0)
     if bias is not None:
-        limit = max(_HIDING_BIAS, float(ml_dtypes.finfo(bias.dtype).min))
+        limit = _FLOAT16_MIN if bias.dtype == np.float16 else _HIDING_BIAS
         # Widened, because bfloat16 cannot hold the limit.
         hidden = hidden | (bias.astype(np.promote_types(bias.dtype, np.float32), copy=False) <= limit)
     return np.asarray(hidden)
@@ -123,7 +123,7 @@ def _alibi(block: Block, positions: Array, keys: slice) -> Array:
     problem, dtype = block.call.problem, block.call.dtype
     shape = problem.sequence_shape or (1,)
     slopes = np.broadcast_to(block.call.arrays["alibi_slopes"], (*shape, problem.q_heads))
-    slopes = slopes[(*np.unravel_index(block.sequences, shape), block.q_heads)]
+    slopes = slopes[..., block.q_heads][np.unravel_index(block.sequences, shape)]
     distances = abs(positions[:, None, :, None] - np.arange(keys.start, keys.stop))
     return np.asarray(slopes[..., None, None].astype(dtype) * distances.astype(dtype))
 

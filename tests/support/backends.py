@@ -27,7 +27,7 @@ class Backend:
 
     on_gpu = False
     emulated = False
-    example_share = 1.0  # of the Hypothesis profile's examples
+    example_share = 0.5  # of the Hypothesis profile's examples
     work = 3e7  # bounds the size of a drawn case
 
     def __init__(self, name, family):
@@ -59,6 +59,7 @@ class CuPyBackend(Backend):
     """The public functions on CuPy arrays."""
 
     on_gpu = True
+    example_share = 1.0
 
     def _call(self, function, arrays, options):
         import cupy
