@@ -62,11 +62,9 @@ def run(case, planted, seed=0):
 
 @pytest.mark.parametrize("case", REPORTED)
 def test_a_fault_is_reported(case):
-    # Whether the loading warp gets in before the wait depends on the order of warps.
-    seeds = range(8 if case == "stage_released_early" else 1)
-    with pytest.raises(emulator.EmulatorError, match=REPORTED[case]):
-        [run(case, planted=True, seed=seed) for seed in seeds]
-    for seed in range(8):
+    for seed in range(1 if case.startswith("endless") else 8):
+        with pytest.raises(emulator.EmulatorError, match=REPORTED[case]):
+            run(case, planted=True, seed=seed)
         run(case, planted=False, seed=seed)
 
 

@@ -97,6 +97,7 @@ void commit(Queue queue) { ++queues[queue][current_thread].committed; }
 
 void wait(Queue queue, int pending) {
   Copies& copies = queues[queue][current_thread];
+  if (queue == kBulk && !copies.pending.empty()) give_way("bulk_wait_read");
   auto copy = copies.pending.begin();
   for (; copy != copies.pending.end() && copy->group < copies.committed - pending; ++copy) finish(queue, *copy);
   copies.pending.erase(copies.pending.begin(), copy);

@@ -41,6 +41,8 @@ extern u32 current_thread;
 void sleep_on(const u64& counter, u64 seen, const char* reason);
 // Changes `counter`, and gives the warps that sleep on it the chance to overtake this one.
 void wake(u64& counter);
+// Returns once every other warp waits or gives way too: asynchronous work takes as long as it can.
+void give_way(const char* reason);
 // The address at which the kernel's shared object is loaded, or 0 if `address` is not in that object.
 u64 kernel_image(const void* address);
 

@@ -65,9 +65,12 @@ struct Thread {
 struct Warp {
   u64 round;
   u32 priority;
+  bool giving_way;
   int arrived;
   const char* collective;
   void* operands[32];
+
+  u64 rank() const { return u64(!giving_way) << 32 | priority; }
 };
 
 constexpr u64 kZero = 0;
@@ -137,7 +140,11 @@ u32 choose_warp(u32 previous) {
   if (draw() % 8 == 0) warps[draw() % (launch.threads / 32)].priority = draw();
   int best = -1;
   for (u32 warp = 0; warp < launch.threads / 32; ++warp) {
-    if ((best < 0 || warps[warp].priority > warps[best].priority) && can_run(warp)) best = warp;
+    if ((best < 0 || warps[warp].rank() > warps[best].rank()) && can_run(warp)) best = warp;
+  }
+  if (best >= 0 && warps[best].giving_way) {
+    // The warps of a warpgroup wait for the same products.
+    for (int warp = best & ~3; warp <= (best | 3); ++warp) warps[warp].giving_way = false;
   }
   if (best >= 0) return best;
   for (u32 warp = 0; warp < launch.threads / 32; ++warp) {
@@ -289,6 +296,11 @@ void sleep_on(const u64& counter, u64 seen, const char* reason) {
 void wake(u64& counter) {
   ++counter;
   woken = true;
+}
+
+void give_way(const char* reason) {
+  warps[current_thread / 32].giving_way = woken = true;
+  sleep_on(kZero, 1, reason);
 }
 
 void collective(const char* name, void* operands, void (*operation)(void* const*)) {

@@ -174,12 +174,13 @@ void wgmma_wait(int pending) {
   collective("wgmma_wait");
   Warpgroup& group = own_warpgroup();
   const long needed = long(group.committed[own_warp()]) - pending;
-  while (!group.pending.empty() && long(group.pending.front().group) < needed) {
+  auto outstanding = [&] { return !group.pending.empty() && long(group.pending.front().group) < needed; };
+  while (outstanding() && long(*std::min_element(group.committed, group.committed + 4)) < needed) {
+    sleep_on(group.commits, group.commits, "wgmma_wait, for the rest of the warpgroup");
+  }
+  if (outstanding()) give_way("wgmma_wait");
+  while (outstanding()) {
     const Pending& oldest = group.pending.front();
-    if (*std::min_element(group.committed, group.committed + 4) <= oldest.group) {
-      sleep_on(group.commits, group.commits, "wgmma_wait, for the rest of the warpgroup");
-      continue;
-    }
     if (*std::min_element(group.issued, group.issued + 4) <= group.finished) {
       fail("the warps of a warpgroup issue different numbers of products");
     }
