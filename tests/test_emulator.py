@@ -8,6 +8,7 @@ import pytest
 from emulator.build import HERE
 from kernels import Params, SmallProgram, launch, program
 
+import cuflash
 from cuflash._gpu.driver import TensorMapLayout
 from cuflash._gpu.source import SOURCES
 
@@ -117,3 +118,17 @@ def test_the_limit_of_shared_memory_holds():
 def test_every_header_of_primitives_has_a_twin():
     real, twins = ({path.name for path in (root / "ptx").iterdir()} for root in (SOURCES, HERE))
     assert real - twins == {"types.cuh"}
+
+
+def test_the_public_functions_run_on_emulated_memory():
+    generator = np.random.default_rng(0)
+    dout, q, k, v = generator.standard_normal((4, 2, 150, 2, 64)).astype(np.float16)
+    options = {"causal": True, "kv_lens": np.array([150, 97], np.int32)}
+    expected, lse = cuflash.attention(q, k, v, return_lse=True, backend="cpu", **options)
+    out = np.zeros_like(q)
+    assert emulator.attention(q, k, v, out=out, backend="hopper", **options) is out
+    np.testing.assert_allclose(out, expected, rtol=2**-9, atol=2**-9)
+    found = emulator.attention_backward(dout, q, k, v, expected, lse, backend="hopper", **options)
+    wanted = cuflash.attention_backward(dout, q, k, v, expected, lse, backend="cpu", **options)
+    for name in ("dq", "dk", "dv"):
+        np.testing.assert_allclose(getattr(found, name), getattr(wanted, name), rtol=2**-8, atol=2**-8)
