@@ -106,10 +106,12 @@ def attention(
         >>> cuflash.attention(q, k, v, causal=True).shape
         (2, 128, 8, 64)
     """
-    settings = read_settings(causal, scale, layout, window, softcap, dropout, deterministic, backend, return_lse, False)
+    settings = read_settings(window, causal, scale, layout, softcap, dropout, deterministic, backend, return_lse, False)
     arrays = {"q": q, "k": k, "v": v}
-    _add_visibility(arrays, q_offset, q_lens, kv_lens, key_range, mask, cu_seqlens_q, cu_seqlens_k)
-    _add_weighting(arrays, bias, alibi_slopes, sinks, seed, settings)
+    if not (q_offset is q_lens is kv_lens is key_range is mask is cu_seqlens_q is cu_seqlens_k is None):
+        _add_visibility(arrays, q_offset, q_lens, kv_lens, key_range, mask, cu_seqlens_q, cu_seqlens_k)
+    if not (bias is alibi_slopes is sinks is seed is None):
+        _add_weighting(arrays, bias, alibi_slopes, sinks, seed, settings)
     if out is not None:
         arrays["out"] = out
     results = framework_of(q).call(arrays, settings)
@@ -169,7 +171,7 @@ def attention_backward(
         >>> out, lse = cuflash.attention(q, k, v, causal=True, return_lse=True)
         >>> dq, dk, dv = cuflash.attention_backward(dout, q, k, v, out, lse, causal=True)
     """
-    settings = read_settings(causal, scale, layout, window, softcap, dropout, deterministic, backend, False, bias_grad)
+    settings = read_settings(window, causal, scale, layout, softcap, dropout, deterministic, backend, False, bias_grad)
     arrays = {"q": q, "k": k, "v": v}
     _add_visibility(arrays, q_offset, q_lens, kv_lens, key_range, mask, cu_seqlens_q, cu_seqlens_k)
     _add_weighting(arrays, bias, alibi_slopes, sinks, seed, settings)
@@ -179,7 +181,7 @@ def attention_backward(
     return Gradients(**framework_of(q).call(arrays, settings))
 
 
-# Plain tests for None cost a tenth of what a loop over the options would, and host time counts here.
+# Spelled out, because a loop over the options would add to every call's host time.
 def _add_visibility(
     arrays: dict[str, Any],
     q_offset: Small,

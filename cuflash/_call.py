@@ -22,6 +22,9 @@ Arrays = dict[str, Any]
 def run(adapter: "Adapter", arrays: Arrays, settings: Settings) -> Arrays:
     """Each of `arrays` is the adapter's own kind, or the `host_values` of a small option."""
     native, locate = adapter.array_type, adapter.locate
+    if len(arrays) == 3:  # The commonest call is spared the loop.
+        (q, q_address), (k, k_address), (v, v_address) = locate(arrays["q"]), locate(arrays["k"]), locate(arrays["v"])
+        return prepare(adapter, settings, ("q", "k", "v"), q, k, v).run(arrays, [q_address, k_address, v_address])
     signatures: list[Any] = []
     values: list[Any] = []
     for array in arrays.values():
@@ -86,9 +89,10 @@ class _DeviceCall(_Call):
     def __init__(self, adapter: "Adapter", validated: Validated, ordinal: int) -> None:
         super().__init__(adapter, validated, ordinal)
         self.ordinal, self.device = ordinal, adapter.device(ordinal)
+        self.address, self.stream = adapter.address, adapter.stream
         self.plan = _gpu.plan(self.problem, self.device)
         size = self.plan.workspace_bytes
-        self.workspace = adapter.allocator(ArraySpec.compact((size,), "uint8"), ordinal) if size else None
+        self.workspace = adapter.workspace(size, ordinal) if size else None
         on_host = [(i, name, spec) for i, (name, spec) in enumerate(self.problem.arrays.items()) if spec.on_host]
         self.host_shapes = [(i, spec.shape) for i, _, spec in on_host]
         # One position for the whole call is a setting, like the window; anything more is data.
@@ -99,11 +103,12 @@ class _DeviceCall(_Call):
         ]
 
     def run(self, arrays: Arrays, values: list[Any]) -> Arrays:
-        address, stream = self.adapter.address, self.adapter.stream(self.ordinal)
+        address, stream = self.address, self.stream(self.ordinal)
         if self.lengths or self.uncapturable:
             self._check_lengths(arrays, stream)
-        for index, shape in self.host_shapes:
-            values[index] = values[index].reshape(shape)
+        if self.host_shapes:
+            for index, shape in self.host_shapes:
+                values[index] = values[index].reshape(shape)
         results = self.claim_out(arrays["out"], values) if self.out_given else {}
         for name, allocate in self.allocators:
             results[name] = result = allocate()

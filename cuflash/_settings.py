@@ -25,14 +25,14 @@ class Settings(NamedTuple):
     bias_grad: bool
 
 
-def read_settings(causal: Any, scale: Any, layout: Any, window: Any, *others: Any) -> Settings:
+def read_settings(window: Any, *others: Any) -> Settings:
     """`others` are the arguments of `_check` that follow the window's sides."""
-    left, right = (None, None) if window is None else pair("window", window, "(left, right)")
+    arguments = ((None, None) if window is None else pair("window", window, "(left, right)")) + others
     try:
-        return _remembered(causal, scale, layout, left, right, *others)
+        return _remembered(*arguments)
     except TypeError:
         pass  # Perhaps only an unhashable value, which deserves a better message than the cache's.
-    return _check(causal, scale, layout, left, right, *others)
+    return _check(*arguments)
 
 
 def pair(name: str, value: Any, form: str) -> tuple[Any, Any]:
@@ -51,11 +51,11 @@ def show(value: Any) -> str:
 
 
 def _check(
+    left: Any,
+    right: Any,
     causal: Any,
     scale: Any,
     layout: Any,
-    left: Any,
-    right: Any,
     softcap: Any,
     dropout: Any,
     deterministic: Any,

@@ -25,6 +25,8 @@ SMALL_OPTIONS = {
 def host_values(name: str, value: Any) -> NDArray[Any]:
     """A compact copy of a small option that came as a number, a list or a NumPy array."""
     dtype = SMALL_OPTIONS[name]
+    if type(value) is int and abs(value) < 2**63:
+        return np.array(value, dtype)
     if name == "seed" and isinstance(value, numbers.Integral) and not isinstance(value, bool):
         value = np.uint64(int(value) % 2**64)
     try:

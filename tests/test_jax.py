@@ -113,6 +113,17 @@ def test_vmap_of_grad_equals_a_loop(shape, learned, fixed, mapped):
             np.testing.assert_allclose(together[name][index], alone, rtol=1e-5, atol=1e-5, err_msg=name)
 
 
+def test_gradients_under_shard_map():
+    q, k, v = small()
+    (bias,) = arrays_of(normal((5, 5), dtype=np.float32, seed=1))
+    mesh, split = jax.sharding.Mesh([jax_device("cpu")], ("batch",)), jax.P("batch")
+    sharded = jax.shard_map(
+        lambda q, k, v, bias: causal(q, k, v, bias=bias), mesh=mesh, in_specs=(split,) * 3 + (jax.P(),), out_specs=split
+    )
+    dq, dbias = jax.grad(lambda *arrays: sharded(*arrays).sum(), (0, 3))(q, k, v, bias)
+    assert_accurate({"dq": dq, "dbias": dbias}, q, k, v, np.ones(q.shape), causal=True, bias=np.asarray(bias))
+
+
 def test_a_loss_on_lse_alone():
     q, k, v = small()
     dq = jax.grad(lambda q: cuflash.attention(q, k, v, return_lse=True)[1].sum())(q)

@@ -152,6 +152,22 @@ def test_a_forward_mode_derivative_is_an_error():
         cuflash.attention(torch.autograd.forward_ad.make_dual(q, v), k, v)
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo detected")
+def test_torch_compile_gives_the_eager_result():
+    def loss(q, k, v):
+        return cuflash.attention(q * 2, k, v, causal=True).sin().sum()
+
+    arrays = small()
+    compiled, eager = (torch.autograd.grad(f(*arrays), arrays) for f in (torch.compile(loss, backend="eager"), loss))
+    torch.testing.assert_close(compiled, eager)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_is_an_error_rather_than_a_constant():
+    with pytest.raises(NotImplementedError, match="cannot record"):
+        torch.jit.trace(lambda q: cuflash.attention(q, q, q), small()[0].detach())
+
+
 def test_slopes_that_want_a_gradient_are_refused():
     with pytest.raises(ValueError, match="alibi_slopes gets no gradient"):
         cuflash.attention(*small(), alibi_slopes=torch.ones(2, requires_grad=True))
@@ -184,10 +200,19 @@ def test_inference_mode():
         assert_accurate({"out": cuflash.attention(q, k, v, out=out)}, q, k, v)
 
 
+class Wrapper(torch.Tensor):
+    """Has no memory, like a DTensor."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *arguments):
+        raise NotImplementedError
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
         (lambda x: x.to("meta"), ValueError, "must be on the CPU or a CUDA device, got meta"),
+        (lambda x: torch.Tensor._make_wrapper_subclass(Wrapper, x.shape), TypeError, "memory of their own"),
         (lambda x: x.to_sparse(), TypeError, "must be dense"),
         (lambda x: torch.complex(x, x).conj().imag, ValueError, "resolve_neg"),
         (lambda x: x.to(torch.float8_e4m3fn), TypeError, "got float8_e4m3fn"),

@@ -30,6 +30,8 @@ class Adapter(ABC):
     def adopt(self, arrays: Arrays) -> None:
         """Leaves only this framework's arrays, and the host values of small options."""
         native = self.array_type
+        if len(arrays) == 3 and type(arrays["k"]) is type(arrays["v"]) is native:
+            return
         for name, value in arrays.items():
             if not isinstance(value, native) or (
                 name in SMALL_OPTIONS and not self.on_gpu(value) and self.on_gpu(arrays["q"])
@@ -72,6 +74,10 @@ class Adapter(ABC):
     def stream(self, ordinal: int) -> int:
         """The handle of the framework's current stream."""
         raise NotImplementedError
+
+    def workspace(self, size: int, ordinal: int) -> Callable[[], Any]:
+        """A function that makes `size` bytes of scratch memory, which are let go right after the launch."""
+        return self.allocator(ArraySpec.compact((size,), "uint8"), ordinal)
 
     def assign(self, array: Any, values: NDArray[Any]) -> None:
         raise NotImplementedError

@@ -48,13 +48,25 @@ class CuPyAdapter(Adapter):
 
         return allocate
 
+    def workspace(self, size: int, ordinal: int) -> Callable[[], Any]:
+        from_pool, device = super().workspace(size, ordinal), self.device(ordinal)
+
+        def allocate() -> Any:
+            if not device.capturing(self.stream(ordinal)):
+                return from_pool()
+            # CuPy's pool would hand the memory out again while the graph still uses it. This way the graph owns it.
+            with cupy.cuda.Device(ordinal):
+                return cupy.ndarray((size,), np.uint8, cupy.cuda.malloc_async(size))
+
+        return allocate
+
     def stream(self, ordinal: int) -> int:
         handle: int = cupy.cuda.get_current_stream(ordinal).ptr
         return handle
 
     def to_host(self, array: Any) -> NDArray[Any]:
         with array.device:
-            return np.asarray(_bits(array).get()).view(array.dtype)
+            return np.asarray(_bits(array).get().view(array.dtype))
 
     def assign(self, array: Any, values: NDArray[Any]) -> None:
         with array.device:

@@ -91,6 +91,7 @@ def _check_lengths(name: str, lengths: Any, problem: Problem) -> None:
 def _call(arrays: Arrays, settings: Settings) -> Arrays:
     validated = _xla.validate_operands(arrays, settings)
     operands = {name: _regular(name, array, validated) for name, array in arrays.items()}
+    operands = _xla.vary_like(operands, operands)  # so that JAX sums the gradient of what the shards share
     if arrays["q"].ndim == 2:
         settings = settings._replace(layout="bshd")
     results = _xla.bind(operands, settings) if "dout" in arrays else _attention(operands, settings)

@@ -18,7 +18,12 @@ from cuflash._settings import Settings
 from cuflash._validate import label
 
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+_NO_MEMORY = (
+    "tensors must be dense and have memory of their own, unlike sparse, nested and distributed ones or those inside "
+    "torch.func transforms"
+)
 
+_compiling = torch.compiler.is_dynamo_compiling
 # torch's public spellings of these two take a quarter of a whole call's host time.
 _any_autocast = torch._C._is_any_autocast_enabled
 _raw_stream: Callable[[int], int] = getattr(
@@ -32,6 +37,9 @@ class TorchAdapter(Adapter):
     mirrors_strides = True  # or autograd would copy each gradient into its input's layout
 
     def call(self, arrays: Arrays, settings: Settings) -> Arrays:
+        if _compiling():  # A graph break: torch.compile must not trace code that works on addresses.
+            results: Arrays = torch.compiler.disable(self.call)(arrays, settings)
+            return results
         self.adopt(arrays)
         if _any_autocast():
             _autocast(arrays)
@@ -58,18 +66,20 @@ class TorchAdapter(Adapter):
 
     def locate(self, array: Any) -> tuple[Signature, int]:
         try:
-            address = array.data_ptr()
-            return (array.shape, array.stride(), array.dtype, array.device, address % 16, array.is_neg()), address
+            address, strides = array.data_ptr(), array.stride()
         except RuntimeError as error:
-            raise TypeError(
-                "tensors must be dense and have memory of their own, unlike sparse and nested ones or those inside "
-                "torch.func transforms"
-            ) from error
+            raise TypeError(_NO_MEMORY) from error
+        if not address and array.numel() and not array.is_meta:
+            raise TypeError(_NO_MEMORY)
+        negated = 1 not in strides and array.is_neg()  # `z.conj().imag`, whose strides are even
+        return (array.shape, strides, array.dtype, array.device, address % 16, negated), address
 
     def describe(self, name: str, signature: Signature) -> tuple[ArraySpec, int | None]:
         shape, strides, dtype, device, misalignment, negated = signature
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"{label(name)} must be on the CPU or a CUDA device, got {device}")
+        if torch.jit.is_tracing():
+            raise NotImplementedError("torch.jit.trace cannot record cuflash's kernels")
         if negated:
             raise ValueError(f"{label(name)} is a lazily negated view; call .resolve_neg() on it")
         spec = ArraySpec(tuple(shape), strides, str(dtype).removeprefix("torch."), aligned=misalignment == 0)
@@ -111,7 +121,7 @@ def _autocast(arrays: Arrays) -> None:
 def _differentiated(arrays: Arrays) -> bool:
     if torch.is_grad_enabled():
         for array in arrays.values():
-            if getattr(array, "requires_grad", False):
+            if type(array) is not np.ndarray and array.requires_grad:
                 return True
     if forward_ad._current_level >= 0:
         tensors = (array for array in arrays.values() if isinstance(array, torch.Tensor))

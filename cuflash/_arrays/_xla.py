@@ -33,7 +33,19 @@ _primitive.multiple_results = True
 
 def bind(operands: Arrays, settings: Settings) -> Arrays:
     results = _primitive.bind(*operands.values(), names=tuple(operands), settings=settings)
-    return dict(zip(validate_operands(operands, settings).results, results, strict=True))
+    return vary_like(dict(zip(validate_operands(operands, settings).results, results, strict=True)), operands)
+
+
+def vary_like(arrays: Arrays, others: Arrays) -> Arrays:
+    """Inside shard_map, marks `arrays` as differing along every mesh axis along which one of `others` does."""
+    axes = frozenset().union(*map(_varying_axes, others.values()))
+    missing = {name: tuple(sorted(axes - _varying_axes(array))) for name, array in arrays.items()}
+    return {name: jax.lax.pcast(x, missing[name], to="varying") if missing[name] else x for name, x in arrays.items()}
+
+
+def _varying_axes(array: Any) -> frozenset[str]:
+    kind = jax.typeof(array)
+    return frozenset(kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else getattr(kind, "vma", ()))
 
 
 def validate_shapes(arrays: Arrays, settings: Settings) -> Validated:
