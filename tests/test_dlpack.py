@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from support.frameworks import DEVICES, Foreign, assert_accurate, convert, inputs, normal
 
 import cuflash
-from support.frameworks import DEVICES, Foreign, assert_accurate, convert, inputs, normal
 
 
 class Legacy(Foreign):

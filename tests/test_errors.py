@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 import pytest
+from support.frameworks import convert, normal
 
 import cuflash
-from support.frameworks import convert, normal
 
 
 def zeros(*shape, dtype=np.float32):

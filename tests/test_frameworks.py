@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import accuracy
+from support.frameworks import EVERYWHERE, ON_GPU, assert_accurate, assert_identical, convert, inputs, normal, to_numpy
 
 import cuflash
 from cuflash import _api, _gpu
-from support import accuracy
-from support.frameworks import EVERYWHERE, ON_GPU, assert_accurate, assert_identical, convert, inputs, normal, to_numpy
 
 everywhere = pytest.mark.parametrize("kind", EVERYWHERE)
 

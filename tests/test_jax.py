@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 import pytest
+from support.frameworks import DEVICES, assert_accurate, assert_identical, inputs, jax_device, normal
 
 import cuflash
-from support.frameworks import DEVICES, assert_accurate, assert_identical, inputs, jax_device, normal
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy

@@ -4,9 +4,9 @@ import contextlib
 
 import numpy as np
 import pytest
+from support.frameworks import assert_accurate, assert_identical, convert, inputs, to_numpy, torch_device
 
 import cuflash
-from support.frameworks import assert_accurate, assert_identical, convert, inputs, to_numpy, torch_device
 
 pytestmark = pytest.mark.gpu
 CYCLES = 100_000_000

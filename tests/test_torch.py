@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from support.frameworks import DEVICES, assert_accurate, assert_identical, convert, inputs, normal
 
 import cuflash
 from cuflash import _call
-from support.frameworks import DEVICES, assert_accurate, assert_identical, convert, inputs, normal
 
 torch = pytest.importorskip("torch")
 on_each_device = pytest.mark.parametrize("device", DEVICES)
