@@ -10,9 +10,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
-
-pytest.register_assert_rewrite("support")
-
 from support import backends
 
 from cuflash import _gpu

@@ -27,8 +27,6 @@ def activations(model, dtype):
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("variant", [CAUSAL, variant("bfloat16", 64, "causal"), variant("float32", 64, "causal")])
 def test_every_backend(backend, variant, model):
-    if backend.emulated and variant is not CAUSAL:
-        pytest.skip("two more kernels for the emulator to compile, which differ only in dtype")
     arrays, truth = activations(model, variant.dtype)
     truth.check(backend.results(*arrays, causal=True), normal=False, floor=False)
 

@@ -92,7 +92,7 @@ def test_the_rounding_of_a_huge_maximum_stays_out_of_the_exponent(backend, varia
     found = backend.results(q, k, v, dout, **variant.neutral(q, k))
     np.testing.assert_array_equal(wide(found["out"]), 133120)
     np.testing.assert_allclose(found["lse"], 133120.0**2 * variant.head_size**0.5, rtol=1e-5)
-    assert all(np.isfinite(wide(x)).all() for x in found.values())
+    assert not [name for name, x in found.items() if not np.isfinite(wide(x)).all()]
 
 
 @pytest.mark.parametrize("variant", [FULL, UNEVEN, DOUBLE])
@@ -101,7 +101,7 @@ def test_the_running_maximum_starts_at_minus_infinity(backend, variant):
     q[...], k[...] = 32, -64
     found = backend.results(q, k, v, dout)
     Truth(0 * q, k, v).check({"out": found["out"]})
-    assert all(np.isfinite(wide(x)).all() for x in found.values())
+    assert not [name for name, x in found.items() if not np.isfinite(wide(x)).all()]
 
 
 @pytest.mark.parametrize("variant", [CAPPED])

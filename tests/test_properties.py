@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 from support.accuracy import check
 from support.cases import Case, for_all
@@ -10,7 +11,8 @@ from support.variants import ALL_DENSE, ALL_PACKED, CORE, FEATURES, OPTIONS, PLA
 
 def check_case(backend, case):
     *arrays, options = case.build()
-    check(backend, *arrays, normal=case.values == "normal", **options)
+    found = check(backend, *arrays, normal=case.values == "normal", **options)
+    assert not [name for name, x in found.items() if np.isnan(x).any()], "the reference has these NaN too"
 
 
 @pytest.mark.parametrize("variant", CORE + WIDE)
@@ -23,9 +25,7 @@ def test_drawn_cases(backend, variant):
 @pytest.mark.parametrize("variant", CORE + WIDE)
 def test_long_sequences(backend, variant):
     """Several tiles along both axes, the last ones partial, however few cases are drawn."""
-    wide = variant.head_size > 128 and backend.emulated
-    case = Case(variant, 397, 530, batch=(1,) if wide else (2,), group=1 if wide else 2, sinks=True, dlse=True, seed=1)
-    check_case(backend, case)
+    check_case(backend, Case(variant, 397, 530, sinks=True, dlse=True, seed=1))
 
 
 @pytest.mark.parametrize("variant", [*PLAIN[:4], ALL_DENSE, ALL_PACKED])

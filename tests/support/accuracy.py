@@ -66,7 +66,8 @@ class Truth:
         for name, result in found.items():
             assert result.shape == self.exact[name].shape, f"{name} has shape {result.shape}"
             failures += [f"{name}: {failure}" for failure in self._failures(name, result, normal, floor)]
-        assert not failures, "\n".join(failures)
+        if failures:
+            raise AssertionError("\n".join(failures))
 
     def _failures(self, name, result, normal, floor):
         dtype = max(self._dtype, result.dtype, key=lambda dtype: float(ml_dtypes.finfo(dtype).eps))

@@ -9,6 +9,7 @@ import functools
 from unittest import mock
 
 import emulator
+import hypothesis
 import numpy as np
 
 import cuflash
@@ -28,7 +29,6 @@ class Backend:
     on_gpu = False
     emulated = False
     example_share = 0.5  # of the Hypothesis profile's examples
-    work = 3e7  # bounds the size of a drawn case
 
     def __init__(self, name, family):
         self.name, self.family = name, family
@@ -127,14 +127,13 @@ class Emulated(Direct):
     """The kernels' own source, compiled for the host."""
 
     emulated = True
-    example_share = 0.2
-    work = 1.5e7
 
     def __init__(self, family):
         super().__init__(f"{family}_emulated", family)
 
     def runs(self, variant):
-        return variant not in WIDE and super().runs(variant)
+        long = hypothesis.settings().max_examples >= hypothesis.settings.get_profile("long").max_examples
+        return (long or variant not in WIDE) and super().runs(variant)
 
     def execute(self, problem, views):
         emulator.run(problem, views)

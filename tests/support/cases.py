@@ -12,6 +12,7 @@ from cuflash import reference
 from support.storage import STORAGES, stored
 from support.variants import Variant, dtype_named
 
+_MULTIPLICATIONS = 3e7  # in q @ k, at most
 # Every tile size in use, and one more or less.
 _EDGES = [size + step for size in (16, 64, 128, 192, 256, 384, 512) for step in (-1, 0, 1)]
 _lengths = st.sampled_from([*range(1, 300), *range(300, 640, 2), *_EDGES * 8, *[0, 1, 1, 2, 3, 4, 8] * 8])
@@ -70,8 +71,8 @@ class Case:
 
 
 @st.composite
-def cases(draw, variant, work=4e7):
-    """Cases of `variant` with at most about `work` multiplications in q @ k."""
+def cases(draw, variant):
+    """Cases of `variant`, with fewer heads and sequences the longer they are."""
     q_length = draw(_lengths)
     kv_length = draw(st.one_of(_lengths, st.just(q_length)))
     batch = draw(st.sampled_from([(2,), (1,), (3,), (5,), (2, 2), (1, 3), (2, 1, 2), ()]))
@@ -83,7 +84,7 @@ def cases(draw, variant, work=4e7):
         # The reference takes all packed queries against all packed keys.
         sequences = math.prod(batch) ** (1.5 if "packed" in variant else 1)
         scores = sequences * kv_heads * group * max(q_length, 96) * max(kv_length, 96)
-        return scores * max(variant.head_size, 64) > work
+        return scores * max(variant.head_size, 64) > _MULTIPLICATIONS
 
     while too_large() and kv_heads * group * math.prod(batch) > 1:
         if group >= max(kv_heads, *batch):
@@ -118,7 +119,7 @@ def for_all(backend, variant, share=1.0):
 
     def run(check):
         examples = max(round(hypothesis.settings().max_examples * backend.example_share * share), 2)
-        test = hypothesis.settings(max_examples=examples)(hypothesis.given(cases(variant, backend.work))(check))
+        test = hypothesis.settings(max_examples=examples)(hypothesis.given(cases(variant))(check))
         # Left to itself, a derandomised test would draw the same shapes for every variant.
         hypothesis.seed(zlib.crc32(f"{check.__qualname__} {variant}".encode()))(test)()
 

@@ -1,7 +1,8 @@
 """The fixed pool of kernel variants that tests draw from.
 
 A kernel is compiled for each dtype, pair of head sizes and set of options, which takes seconds. So tests choose among
-these few and vary everything else freely. The core pool runs everywhere, the wide one where kernels are quick.
+these few and vary everything else freely. The core pool runs everywhere, the wide one on the emulator only with
+the long profile.
 """
 
 from dataclasses import dataclass
