@@ -194,6 +194,18 @@ def test_a_list_may_change_between_the_passes():
     assert v.grad[:, :2].all() and not v.grad[:, 2:].any()
 
 
+def test_calls_that_differ_in_one_attribute_do_not_share_a_preparation():
+    (wide,) = (x.detach() for x in leaves("cpu", normal((1, 5, 2, 8), dtype=np.float32)))
+    q, k = wide[..., 4:], wide[..., :4]
+    for v in (k, wide[..., 1:5], wide[..., ::2], k.contiguous(), wide):
+        for causal in (False, True, False):
+            assert_accurate({"out": cuflash.attention(q, k, v, causal=causal)}, q, k, v, causal=causal)
+    with pytest.raises(TypeError, match="one dtype"):
+        cuflash.attention(q, k, wide.double())
+    with pytest.raises(ValueError, match="got meta"):
+        cuflash.attention(q, k, wide.to("meta"))
+
+
 def test_inference_mode():
     with torch.inference_mode():
         q, k, v, out = (x.detach().clone() for x in small(4))

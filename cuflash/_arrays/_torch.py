@@ -40,6 +40,8 @@ class TorchAdapter(Adapter):
         if _compiling():  # A graph break: torch.compile must not trace code that works on addresses.
             results: Arrays = torch.compiler.disable(self.call)(arrays, settings)
             return results
+        if len(arrays) == 3 and (plain := _plain_call(arrays, settings)):
+            return plain
         self.adopt(arrays)
         if _any_autocast():
             _autocast(arrays)
@@ -107,6 +109,42 @@ class TorchAdapter(Adapter):
 
 
 FRAMEWORK = TorchAdapter()
+
+
+def _plain_call(arrays: Arrays, settings: Settings) -> Arrays | None:
+    """A shortcut for inference on ordinary q, k and v, whose host time has to match torch's own attention.
+
+    It finds the same prepared call as the long way does, by a flat key. None means that it does not apply.
+    """
+    q, k, v = arrays.values()
+    if not type(q) is type(k) is type(v) is torch.Tensor or q.requires_grad or k.requires_grad or v.requires_grad:
+        return None
+    if settings.dropout or _any_autocast() or forward_ad._current_level >= 0:
+        return None
+    try:
+        addresses = q_address, k_address, v_address = [q.data_ptr(), k.data_ptr(), v.data_ptr()]
+        slot = _slot(
+            settings,
+            q.shape, q.stride(), q.dtype, q.get_device(),
+            k.shape, k.stride(), k.dtype, k.get_device(),
+            v.shape, v.stride(), v.dtype, v.get_device(),
+        )  # fmt: skip
+    except RuntimeError:
+        return None
+    if (q_address | k_address | v_address) % 16 or 0 in addresses:
+        return None
+    if not slot:
+        if not all(1 in tensor.stride() for tensor in (q, k, v)):  # It may be negated, which the key does not tell.
+            return None
+        slot.append(_call.prepare(FRAMEWORK, settings, ("q", "k", "v"), *(FRAMEWORK.locate(x)[0] for x in (q, k, v))))
+    results: Arrays = slot[0].run(arrays, addresses)
+    return results
+
+
+@functools.lru_cache(maxsize=1024)
+def _slot(*key: Any) -> list[Any]:
+    """Where the prepared call for `key` is kept."""
+    return []
 
 
 def _autocast(arrays: Arrays) -> None:
