@@ -104,6 +104,18 @@ def test_the_running_maximum_starts_at_minus_infinity(backend, variant):
     assert not [name for name, x in found.items() if not np.isfinite(wide(x)).all()]
 
 
+@pytest.mark.parametrize("variant", [CAUSAL, FULL, SINGLE, DOUBLE])
+@pytest.mark.parametrize("reach", [5, 40, 3000])
+@pytest.mark.parametrize("start", [0, -1])
+def test_scores_that_keep_rising_or_falling(backend, variant, reach, start):
+    """The running maximum moves in every tile for some rows, by little or by much, and never for their neighbours."""
+    q, k, v, dout = variant.inputs(70, 900)
+    level = (reach * variant.head_size**0.5) ** 0.5
+    q[0, :, 0, 0] = level * np.random.default_rng(1).uniform(-1, 1, 70)
+    k[0, :, 0, 0] = level * np.linspace(start, 1, 900)
+    check(backend, q, k, v, dout, normal=False, **variant.neutral(q, k))
+
+
 @pytest.mark.parametrize("variant", [CAPPED])
 def test_softcap_saturates(backend, variant):
     q, k, v, dout = variant.inputs(3, 4)

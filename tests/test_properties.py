@@ -24,8 +24,9 @@ def test_drawn_cases(backend, variant):
 
 @pytest.mark.parametrize("variant", CORE + WIDE)
 def test_long_sequences(backend, variant):
-    """Several tiles along both axes, the last ones partial, however few cases are drawn."""
+    """However few cases are drawn: several tiles each way, the last ones partial, and then maxima that jump."""
     check_case(backend, Case(variant, 397, 530, sinks=True, dlse=True, seed=1))
+    check_case(backend, Case(variant, 140, 600, group=1, values="large", seed=4))
 
 
 @pytest.mark.parametrize("variant", [*PLAIN[:4], ALL_DENSE, ALL_PACKED])
