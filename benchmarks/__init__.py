@@ -1,0 +1,1 @@
+"""Measurements of cuflash on a GPU: `python -m benchmarks --help`."""

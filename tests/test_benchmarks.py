@@ -1,0 +1,99 @@
+"""The benchmarks at tiny sizes: they report every row, and refuse to time a wrong result."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import cuflash
+from benchmarks import cases, checked, documents, entrants, first_call, host_time, memory, peers, standard, timing
+from benchmarks.report import Report
+
+
+@pytest.fixture
+def report(monkeypatch, tmp_path):
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(timing, "PAUSE_MS", 0)
+    tiny = [replace(case, batch=2, seq=160, heads=2 * case.heads // case.kv_heads, kv_heads=2) for case in cases.CASES]
+    monkeypatch.setattr(cases, "CASES", [replace(case, window=case.window and 40) for case in tiny])
+    torch.manual_seed(0)
+    return Report("test", tmp_path / "results.json")
+
+
+def saved(report, name):
+    results = json.loads(report.path.read_text())
+    assert results["failures"] == []
+    return results[name]
+
+
+def test_flops_count_visible_pairs():
+    case = cases.Case("small", 2, 10, 3, 1, 8, window=3, v_dim=4)
+    pairs = sum(0 <= i - j <= 3 for i in range(10) for j in range(10))
+    assert case.flops("fwd") == 2 * 3 * pairs * 2 * (8 + 4)
+    assert case.flops("bwd") == 2.5 * case.flops("fwd")
+
+
+@pytest.mark.parametrize("name", ["gpt2-1k", "window1k", "packed", "dropout-d64", "softcap", "bias"])
+def test_peers(report, monkeypatch, name):
+    monkeypatch.setitem(entrants.ENTRANTS, "standard", entrants.cuflash)
+    peers.run(report, "auto", name, "cuflash,standard")
+    rows = saved(report, "peers")
+    assert [row["stage"] for row in rows] == ["fwd", "bwd"]
+    assert all(row["ratio"] == row["ms"]["standard"] / row["ms"]["cuflash"] for row in rows)
+    assert [row["worst"] for row in saved(report, "summary")] == [row["ratio"] for row in rows]
+
+
+def test_a_wrong_entrant_is_not_timed_and_the_run_goes_on(report, monkeypatch):
+    monkeypatch.setitem(entrants.ENTRANTS, "standard", entrants.with_stored_scores)
+    monkeypatch.setitem(entrants.ENTRANTS, "cuflash", lambda case: entrants.cuflash(replace(case, causal=False)))
+    peers.run(report, "auto", "gpt2|vit", "cuflash,standard")
+    assert [list(row["ms"]) for row in report.tables["peers"]] == [["standard"]] * 2 + [["cuflash", "standard"]] * 2
+    assert len(report.failures) == 1
+    assert "WRONG RESULT" in report.failures[0]
+
+
+def test_skipping_dropout_counts_as_wrong(report):
+    (case,) = cases.select("dropout-d64")
+    truth = checked.expected(case, case.inputs())
+    with pytest.raises(AssertionError, match="WRONG RESULT"):
+        checked.check(case, truth, truth)
+
+
+def test_standard(report):
+    standard.run(report, "auto")
+    assert [row["case"] for row in saved(report, "standard")] == ["d64-causal-4k", "d128-causal-4k"]
+
+
+def test_documents(report):
+    documents.run(report, "auto", tokens=256, heads=2, dim=64)
+    assert [row["spelling"] for row in saved(report, "documents")] == ["full", "key_range", "mask"] * 2
+
+
+def test_memory(report):
+    memory.run(report, "auto", lengths=(200, 700))
+    assert [row["tokens"] for row in saved(report, "memory")] == [200, 700]
+
+
+@pytest.mark.parametrize("name", ["dq", "dk", "dv"])
+def test_memory_notices_one_wrong_row(report, monkeypatch, name):
+    def spoiled(*arrays, backward=cuflash.attention_backward, **options):
+        gradients = backward(*arrays, **options)
+        getattr(gradients, name)[0, -1, 1] *= 1.1
+        return gradients
+
+    monkeypatch.setattr(cuflash, "attention_backward", spoiled)
+    memory.run(report, "auto", lengths=(200,))
+    assert "WRONG RESULT" in report.failures[0]
+
+
+def test_host_time(report):
+    host_time.run(report, "auto", burst=1)
+    assert len(saved(report, "host_time")) == (5 if timing.DEVICE == "cuda" else 4)
+
+
+@pytest.mark.gpu
+def test_a_second_process_compiles_nothing(report):
+    first_call.run(report, "auto")
+    assert [row["compiled"] > 0 for row in saved(report, "first_call")] == [True, True, False, False]
