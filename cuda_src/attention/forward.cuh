@@ -14,10 +14,22 @@ class ForwardStrip {
   // Turns q.k into the weights of the values. `kFirst` only saves time.
   template <bool kFirst = false, int kColumns>
   DEVICE void weigh(Fragment<kColumns>& scores, Step step) {
+    survey<kFirst>(scores, step);
+    exponentiate(scores, step);
+  }
+
+  // The two parts of `weigh`. The first has all its branches, and `rescale` may follow it at once.
+  template <bool kFirst = false, int kColumns>
+  DEVICE void survey(Fragment<kColumns>& scores, Step step) {
     scores.for_each(
         [&](Real& score, int half, int slot) { score = change_(score, step.first_column, half, slot).value; });
     mask_.apply(scores, step);
-    softmax_.weigh<kFirst>(scores);
+    softmax_.survey<kFirst>(scores);
+  }
+
+  template <int kColumns>
+  DEVICE void exponentiate(Fragment<kColumns>& scores, Step step) {
+    softmax_.exponentiate(scores);
     scores.for_each([&](Real& weight, int half, int slot) {
       if (!dropout_.keeps(step.first_column, half, slot)) weight = 0;
     });

@@ -16,7 +16,7 @@ struct alignas(2 * sizeof(Real)) RowStatistics {
 };
 
 DEVICE RowStatistics* statistics_of(const Attention& call, const Tile& tile) {
-  const i64 plane = i64(tile.sequence.batch()) * call.q_heads + tile.head;
+  const u32 plane = tile.sequence.batch() * call.q_heads + tile.head;
   return &element_at<RowStatistics>(call.statistics, plane * call.q_length + tile.sequence.queries.begin);
 }
 
@@ -36,7 +36,18 @@ class BackwardStrip {
   // gradient changes with its weight's, negated where the weight is dropped. `shift(half, slot)` is the query's.
   template <int kColumns, class Shift>
   DEVICE Fragment<kColumns> weigh(Fragment<kColumns>& products, Step step, Shift shift) const {
+    hide(products, step);
+    return exponentiate(products, step, shift);
+  }
+
+  // The two parts of `weigh`. The first has all its branches.
+  template <int kColumns>
+  DEVICE void hide(Fragment<kColumns>& products, Step step) const {
     mask_.apply(products, step);
+  }
+
+  template <int kColumns, class Shift>
+  DEVICE Fragment<kColumns> exponentiate(Fragment<kColumns>& products, Step step, Shift shift) const {
     Fragment<kColumns> weights;
     products.for_each([&](Real& product, int half, int slot) {
       Score score = change_(product, step.first_column, half, slot);

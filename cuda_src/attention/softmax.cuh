@@ -18,11 +18,17 @@ class Softmax {
   DEVICE explicit Softmax(const Attention& call)
       : to_exponent_(factors(call).to_exponent), headroom_(factors(call).headroom), far_(factors(call).far) {}
 
-  // Turns scores into weights. `rescale` must see the weighted sum of earlier tiles before these are added.
+  // Moves the anchors if the scores need it. `rescale` must see the weighted sum of earlier tiles before these are
+  // added.
   template <bool kFirst, int kColumns>
-  DEVICE void weigh(Fragment<kColumns>& scores) {
+  DEVICE void survey(Fragment<kColumns>& scores) {
     moved_ = false;
-    if (kFirst || __any_sync(kAllLanes, !clearly_fits(scores, 0) || !clearly_fits(scores, 1))) move_anchors(scores);
+    if (kFirst || __any_sync(kAllLanes, !(clearly_fits(scores, 0) & clearly_fits(scores, 1)))) move_anchors(scores);
+  }
+
+  // Turns surveyed scores into weights.
+  template <int kColumns>
+  DEVICE void exponentiate(Fragment<kColumns>& scores) {
     scores.for_each([&](Real& score, int half, int) {
       score = fast_exp2(multiply_add(score, to_exponent_, -shift_[half]));
       sum_[half] += score;
@@ -51,7 +57,7 @@ class Softmax {
     int top = __float_as_int(scores(half, 0));
     UNROLL
     for (int slot = 1; slot < kColumns / 4; ++slot) top = max(top, __float_as_int(scores(half, slot)));
-    return top <= limit && u32(limit) < __float_as_uint(far_);
+    return (top <= limit) & (u32(limit) < __float_as_uint(far_));
   }
 
   // Each row decides for itself, so that its bits do not depend on its neighbours.

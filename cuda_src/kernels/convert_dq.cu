@@ -12,11 +12,11 @@ extern "C" __global__ void __launch_bounds__(kThreads) convert_dq(const __grid_c
 
   const bool summed = strip.first_row < strip.sequence.queries.length;
   for (int first = 0; first < kHeadSize; first += kColumns) {
-    const LaneSums* sums = dq_sums_of(call, strip, first) + lane_index();
+    const LaneSums* sums = dq_sums_of(call, strip, first);
     Fragment<kColumns> dq;
     UNROLL
     for (int eighth = 0; eighth < kColumns / 8; ++eighth) {
-      const LaneSums four = summed && first + 8 * eighth < kHeadSize ? sums[eighth * 32] : LaneSums{};
+      const LaneSums four = summed && first + 8 * eighth < kHeadSize ? read_lane_sums(sums + eighth * 32) : LaneSums{};
       UNROLL
       for (int index = 0; index < 4; ++index) dq.values[4 * eighth + index] = four[index];
     }

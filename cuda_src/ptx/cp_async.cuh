@@ -1,20 +1,39 @@
-// Copies from global to shared memory that pass by the registers.
+// Copies from global to shared memory that pass by the registers. Turing lacks them, and copies at once.
 #pragma once
 
 #include "ptx/shared.cuh"
 
-// Copies 16 bytes, or writes 16 zeros and reads nothing if not `valid`.
+// Copies 4 or 16 bytes, or writes as many zeros and reads nothing if not `valid`.
+template <int kBytes = 16>
 DEVICE void cp_async(void* shared, const void* global, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :
-               : "r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0)
-               : "memory");
+#if __CUDA_ARCH__ < 800
+  using Words = Vector<u32, kBytes / 4>;
+  *static_cast<Words*>(shared) = valid ? *static_cast<const Words*>(global) : Words{};
+#else
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :
+                 : "r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                 :
+                 : "r"(shared_address(shared)), "l"(global), "r"(valid ? 4 : 0)
+                 : "memory");
+  }
+#endif
 }
 
-DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEVICE void cp_async_commit() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
 
 // Waits for all but this thread's newest `kPending` groups.
 template <int kPending>
 DEVICE void cp_async_wait() {
+#if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
 }

@@ -3,10 +3,24 @@
 
 #include "ptx/shared.cuh"
 
-// d (16 x 8) += a (16 x 16) b (16 x 8). `d` points to four registers.
+// d (16 x 8) += a (16 x 16) b (16 x 8). `d` points to four registers. For float32 the sum has 8 terms, and only the
+// first 11 bits of each factor count. Turing has float16 alone.
 template <class Element>
 DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
-  if constexpr (kSame<Element, float16>) {
+#if __CUDA_ARCH__ < 800
+  static_assert(kSame<Element, float16>);
+  UNROLL
+  for (int half = 0; half < 2; ++half) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+  }
+#else
+  if constexpr (kSame<Element, float>) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  } else if constexpr (kSame<Element, float16>) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
@@ -15,6 +29,7 @@ DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   }
+#endif
 }
 
 // Four 8 x 8 matrices of 16-bit values. Lane 8m + r gives the address of row r of matrix m.

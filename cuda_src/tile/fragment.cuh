@@ -90,7 +90,8 @@ DEVICE void store_row(Element* row, const Fragment<kColumns>& fragment, int half
       }
       quad_transpose(words);
       const int column = first + lane_index() % 4 * 8;
-      if (wanted && column < columns) *reinterpret_cast<Vector<u32, 4>*>(row + column) = words;
+      const bool inside = column < columns && (first + 32 <= kColumns || column < kColumns);
+      if (wanted && inside) *reinterpret_cast<Vector<u32, 4>*>(row + column) = words;
     }
   } else {
     UNROLL

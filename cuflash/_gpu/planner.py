@@ -1,6 +1,6 @@
 """From a problem to its plan."""
 
-from cuflash._gpu import hopper, passes
+from cuflash._gpu import hopper, passes, portable
 from cuflash._gpu.builder import Builder
 from cuflash._gpu.driver import Device
 from cuflash._gpu.launch import Plan
@@ -12,9 +12,7 @@ def plan(problem: Problem, device: Device) -> Plan:
     refusal = hopper.refusal(problem, device)
     if refusal and problem.backend == "hopper":
         raise ValueError(f'backend="hopper" {refusal}; backend="auto" serves every call')
-    if refusal or problem.backend == "portable":
-        raise NotImplementedError
-    family = hopper
+    family = portable if refusal or problem.backend == "portable" else hopper
 
     previous = device.enter()
     try:
@@ -27,6 +25,8 @@ def plan(problem: Problem, device: Device) -> Plan:
             family.backward(builder)
         else:
             family.forward(builder)
+        if "dbias" in problem.arrays:
+            portable.bias_gradient(builder)
         if "dsinks" in problem.arrays:
             passes.sink_gradient(builder)
         return builder.finish()

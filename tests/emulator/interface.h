@@ -51,6 +51,7 @@ void bulk_load(void* shared, const void* global, int bytes, void* barrier);
 void bulk_add(float* global, const float* shared, int bytes);
 
 void mma(bool bfloat, float* d, const unsigned* a, unsigned b0, unsigned b1);
+void mma_tf32(float* d, const unsigned* a, unsigned b0, unsigned b1);
 void load_matrices(unsigned* matrices, int count, const void* row, bool transpose);
 void store_matrices(void* row, const unsigned* matrices, int count, bool transpose);
 

@@ -2,8 +2,9 @@
 
 #include "ptx/shared.cuh"
 
+template <int kBytes = 16>
 DEVICE void cp_async(void* shared, const void* global, bool valid) {
-  emulator::cp_async(shared, global, 16, valid ? 16 : 0);
+  emulator::cp_async(shared, global, kBytes, valid ? kBytes : 0);
 }
 
 DEVICE void cp_async_commit() { emulator::commit(emulator::kCpAsync); }

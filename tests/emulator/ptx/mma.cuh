@@ -4,7 +4,11 @@
 
 template <class Element>
 DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
-  emulator::mma(kSame<Element, bfloat16>, d, a, b0, b1);
+  if constexpr (kSame<Element, float>) {
+    emulator::mma_tf32(d, a, b0, b1);
+  } else {
+    emulator::mma(kSame<Element, bfloat16>, d, a, b0, b1);
+  }
 }
 
 template <bool kTranspose>

@@ -35,6 +35,30 @@ void multiply(void* const* lanes) {
   }
 }
 
+struct WideOperands {
+  float* d;
+  u32 a[4], b[2];
+};
+
+// Lane 4g + t holds terms t and t + 4. As on the hardware, factors are cut to 11 bits and sums to 24.
+void multiply_tf32(void* const* lanes) {
+  auto of = [&](int lane) -> WideOperands& { return *static_cast<WideOperands*>(lanes[lane]); };
+  auto cut = [](u32 bits) -> double { return __builtin_bit_cast(float, bits & 0xffffe000); };
+  double a[16][8], b[8][8];
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int i = 0; i < 4; ++i) a[lane / 4 + i % 2 * 8][lane % 4 + i / 2 * 4] = cut(of(lane).a[i]);
+    for (int i = 0; i < 2; ++i) b[lane / 4][lane % 4 + i * 4] = cut(of(lane).b[i]);
+  }
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      double sum = of(lane).d[i];
+#pragma GCC unroll 8
+      for (int k = 0; k < 8; ++k) sum += a[lane / 4 + i / 2 * 8][k] * b[lane % 4 * 2 + i % 2][k];
+      of(lane).d[i] = __builtin_bit_cast(double, __builtin_bit_cast(u64, sum) >> 29 << 29);
+    }
+  }
+}
+
 struct Transfer {
   u16* row;
   u16* registers;
@@ -70,6 +94,11 @@ void mma(bool bfloat, float* d, const unsigned* a, unsigned b0, unsigned b1) {
   memcpy(own.a, a, sizeof own.a);
   memcpy(own.b, b, sizeof own.b);
   collective("mma", &own, bfloat ? multiply<true> : multiply<false>);
+}
+
+void mma_tf32(float* d, const unsigned* a, unsigned b0, unsigned b1) {
+  WideOperands own{d, {a[0], a[1], a[2], a[3]}, {b0, b1}};
+  collective("mma", &own, multiply_tf32);
 }
 
 void load_matrices(unsigned* matrices, int count, const void* row, bool transpose) {

@@ -1,0 +1,27 @@
+// Where a sequence's rows lie, for kernels that compute their own addresses.
+#pragma once
+
+#include "attention/sequence.cuh"
+#include "tile/global_rows.cuh"
+
+DEVICE GlobalRows rows_in(const Tensor& tensor, const Sequence& sequence, const Side& side, int head) {
+  return {row_pointer(tensor, sequence.batch(), head, side.begin), tensor.row_stride, side.length, tensor.channels};
+}
+
+// The queries or the keys of one head: q and dout, or k and v.
+struct HeadRows {
+  GlobalRows scoring, weighing;
+};
+
+template <bool kKeys>
+DEVICE HeadRows head_rows(const Attention& call, const Sequence& sequence, int head) {
+  const Side& side = sequence.row_side<kKeys>();
+  return {rows_in(kKeys ? call.k : call.q, sequence, side, head),
+          rows_in(kKeys ? call.v : call.dout, sequence, side, head)};
+}
+
+// The columns that a tile is multiplied with. The tile's head is a query head.
+template <bool kKeyRows>
+DEVICE HeadRows columns_for(const Attention& call, const Tile& tile) {
+  return head_rows<!kKeyRows>(call, tile.sequence, kKeyRows ? tile.head : kv_head_of(call, tile.head));
+}

@@ -1,0 +1,12 @@
+// A member of a shared-memory layout that only some variants have.
+#pragma once
+
+#include "ptx/types.cuh"
+
+// An absent one takes a byte, so it should not stand before a member that is aligned to many.
+template <bool kPresent, class T>
+struct Maybe {
+  Either<kPresent, T, u8> storage;
+
+  DEVICE auto& operator[](int index) { return reinterpret_cast<T&>(storage)[index]; }
+};
