@@ -106,3 +106,50 @@ class Problem:
     @property
     def value_size(self) -> int:
         return self.arrays["v"].shape[-1]
+
+
+@dataclass(frozen=True)
+class Decode(Problem):
+    """A forward pass whose `k` and `v` are a cache. `batch` is one axis, or empty if q is packed.
+
+    There is no `cu_seqlens_k` and no `q_offset`: a sequence's queries are its newest tokens. Besides:
+
+        k, v                  (sequences, capacity, heads, channels), or paged (pages, page_size, heads, channels)
+        kv_lens               (sequences,), the caller's `cache_lens`
+        block_table           (sequences, max_pages)
+        draft_mask            (sequences, n, n), over the newest keys; an axis of length 1 stands for every index
+        cos, sin              (table_length, rotated_channels / 2)
+        positions             (*batch, q_length)
+        k_scale, v_scale      (kv_heads,) or (1,); both are listed if, and only if, the cache is uint8, holding e4m3
+    """
+
+    rotary_interleaved: bool = False
+    num_splits: int | None = None
+    batch_invariant: bool = False
+
+    @property
+    def kv_length(self) -> int:
+        """The most keys that a sequence can hold."""
+        table = self.arrays.get("block_table")
+        return self.arrays["k"].shape[1] * (table.shape[1] if table else 1)
+
+
+@dataclass(frozen=True)
+class Append:
+    """Writes `new_k` and `new_v`, (*batch, length, heads, channels), into the cache `k` and `v`.
+
+    `start` is (sequences,) or (1,), and packed rows come with `cu_seqlens`. The other arrays are as in `Decode`.
+    """
+
+    arrays: Mapping[str, ArraySpec]
+    rotary_interleaved: bool = False
+    backend: str = "auto"
+
+
+@dataclass(frozen=True)
+class Merge:
+    """Writes `out` and `lse` from `out0`, `lse0`, `out1`, `lse1` and so on, each in any float dtype."""
+
+    arrays: Mapping[str, ArraySpec]
+    parts: int
+    backend: str = "auto"

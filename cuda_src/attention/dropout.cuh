@@ -9,10 +9,10 @@
 template <bool kKeyRows>
 class Dropout {
  public:
-  DEVICE Dropout(const Attention& call, const Tile& strip)
-      : threshold_(call.dropout_threshold << 16), row_word_(strip.first_row / 2 + row_of(0)) {
+  DEVICE Dropout(const Attention& call, const Strip& strip)
+      : threshold_(call.dropout_threshold << 16), row_word_(u32(strip.rows[0]) / 16 * 8 + u32(strip.rows[0]) % 8) {
     if constexpr (kHasDropout) {
-      stream_ = mix(mix(integer_at(call.seed, 0)) + (u64(u32(strip.sequence.index)) << 32 | u32(strip.head)));
+      stream_ = mix(mix(integer_at(call.seed, 0)) + (u64(u32(strip.sequence.index)) << 32 | u32(strip.heads[0])));
     }
   }
 

@@ -8,7 +8,7 @@
 
 class ForwardStrip {
  public:
-  DEVICE ForwardStrip(const Attention& call, const Tile& strip)
+  DEVICE ForwardStrip(const Attention& call, const Strip& strip)
       : call_(call), strip_(strip), change_(call, strip), mask_(call, strip), softmax_(call), dropout_(call, strip) {}
 
   // Turns q.k into the weights of the values. `kFirst` only saves time.
@@ -46,13 +46,15 @@ class ForwardStrip {
     const Side& queries = strip_.sequence.queries;
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int query = strip_.first_row + row_of(half);
+      const int query = strip_.rows[half];
       Softmax::Total total = softmax_.total(half);
       if (query >= queries.length) total = {0, -infinity()};
-      if (given(call_.sinks)) total = with_sink(total, real_at(call_.sinks, strip_.head * call_.sinks.head_stride));
+      if (given(call_.sinks))
+        total = with_sink(total, real_at(call_.sinks, strip_.heads[half] * call_.sinks.head_stride));
       normalizers_[half] = kHasDropout ? total.normalizer * factors(call_).keep_scale : total.normalizer;
       if (given(call_.lse) && lane_index() % 4 == 0 && u32(query) < u32(queries.rows)) {
-        const i64 offset = offset_in(call_.lse, call_, strip_.sequence.batch(), strip_.head, queries.begin + query);
+        const i64 offset =
+            offset_in(call_.lse, call_, strip_.sequence.batch(), strip_.heads[half], queries.begin + query);
         element_at<Real>(call_.lse, offset) = total.lse;
       }
     }
@@ -66,7 +68,7 @@ class ForwardStrip {
 
  private:
   const Attention& call_;
-  Tile strip_;
+  Strip strip_;
   ScoreChange<false> change_;
   Mask<false> mask_;
   Softmax softmax_;

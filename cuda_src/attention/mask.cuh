@@ -7,14 +7,14 @@
 template <bool kKeyRows>
 class Mask {
  public:
-  DEVICE Mask(const Attention& call, const Tile& strip)
+  DEVICE Mask(const Attention& call, const Strip& strip)
       : dense_(call, call.mask, strip),
         ranges_(key_ranges(call, strip.sequence.batch()) + strip.sequence.queries.begin),
         queries_(strip.sequence.queries.length),
-        first_row_(strip.first_row) {
+        rows_{strip.rows[0], strip.rows[1]} {
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int row = strip.first_row + row_of(half);
+      const int row = strip.rows[half];
       if constexpr (kKeyRows) {
         const bool counts = row < strip.sequence.keys.length;
         visible_[half] = counts ? columns_in_window<true>(call, strip.sequence, row) : Interval{0, 0};
@@ -73,7 +73,7 @@ class Mask {
     if constexpr (kHasMask) visible = dense_(first_column, half, slot) != 0;
     if constexpr (kHasRange && kKeyRows) {
       const Interval range = ranges_[min(first_column + column_of(slot), queries_ - 1)];
-      visible &= range.holds(first_row_ + row_of(half));
+      visible &= range.holds(rows_[half]);
     }
     return visible;
   }
@@ -81,5 +81,5 @@ class Mask {
   Interval visible_[2];
   Plane<kKeyRows, MaskElement> dense_;
   const Interval* ranges_;
-  int queries_, first_row_;
+  int queries_, rows_[2];
 };

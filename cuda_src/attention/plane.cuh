@@ -9,13 +9,13 @@ DEVICE int nearest_within(int index, int length) { return max(min(index, length 
 template <bool kKeyRows, class T>
 class Plane {
  public:
-  DEVICE Plane(const Attention& call, const Option& option, const Tile& strip)
+  DEVICE Plane(const Attention& call, const Option& option, const Strip& strip)
       : column_stride_(kKeyRows ? option.query_stride : option.key_stride),
         last_column_(max(strip.sequence.column_side<kKeyRows>().length - 1, 0)) {
-    const T* origin = static_cast<const T*>(option.data) + offset_in(option, call, strip.sequence.index, strip.head);
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int row = nearest_within(strip.first_row + row_of(half), strip.sequence.row_side<kKeyRows>().length);
+      const T* origin = &element_at<T>(option, offset_in(option, call, strip.sequence.index, strip.heads[half]));
+      const int row = nearest_within(strip.rows[half], strip.sequence.row_side<kKeyRows>().length);
       rows_[half] = origin + row * (kKeyRows ? option.key_stride : option.query_stride);
     }
   }

@@ -16,12 +16,16 @@ struct Score {
 template <bool kKeyRows>
 class ScoreChange {
  public:
-  DEVICE ScoreChange(const Attention& call, const Tile& strip) : call_(call), bias_(call, call.bias, strip) {
+  DEVICE ScoreChange(const Attention& call, const Strip& strip) : call_(call), bias_(call, call.bias, strip) {
     const Sequence& sequence = strip.sequence;
-    if (kHasAlibi && sequence.index >= 0) {
-      slope_ = real_at(call.alibi_slopes, offset_in(call.alibi_slopes, call, sequence.index, strip.head));
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (kHasAlibi && sequence.index >= 0) {
+        slopes_[half] =
+            real_at(call.alibi_slopes, offset_in(call.alibi_slopes, call, sequence.index, strip.heads[half]));
+      }
+      own_columns_[half] = strip.rows[half] + (kKeyRows ? -sequence.offset : sequence.offset);
     }
-    own_column_ = strip.first_row + row_of(0) + (kKeyRows ? -sequence.offset : sequence.offset);
   }
 
   DEVICE Score operator()(Real product, int first_column, int half, int slot) const {
@@ -32,8 +36,8 @@ class ScoreChange {
     }
     if constexpr (kScalesFirst) score.value *= factors(call_).before_adding;
     if constexpr (kHasAlibi) {
-      const Real to_first_slot = Real(i64(own_column_) - first_column - column_of(0));
-      score.value -= slope_ * magnitude(to_first_slot + Real(8 * half - (slot / 2 * 8 + slot % 2)));
+      const Real to_first_slot = Real(i64(own_columns_[half]) - first_column - column_of(0));
+      score.value -= slopes_[half] * magnitude(to_first_slot - Real(slot / 2 * 8 + slot % 2));
     }
     if constexpr (kHasBias) {
       const auto bias = widen(bias_(first_column, half, slot));
@@ -47,6 +51,6 @@ class ScoreChange {
 
   const Attention& call_;
   Plane<kKeyRows, BiasElement> bias_;
-  Real slope_ = 0;
-  int own_column_;  // where ALiBi's distance is 0 for the first half
+  Real slopes_[2] = {0, 0};
+  int own_columns_[2];  // where ALiBi's distance is 0
 };

@@ -51,18 +51,30 @@ struct Tile {
   DEVICE Tile with_head(int other) const { return {sequence, other, first_row}; }
 };
 
+// The rows of one fragment, and the two that this lane holds. They are usually 16 rows of one head, but a kernel may
+// put any rows and heads of a sequence together, unless there is dropout.
+struct Strip {
+  Sequence sequence;
+  int heads[2], rows[2];
+
+  DEVICE Strip(const Sequence& sequence, int head0, int row0, int head1, int row1)
+      : sequence(sequence), heads{head0, head1}, rows{row0, row1} {}
+  DEVICE Strip(const Tile& tile)
+      : Strip(tile.sequence, tile.head, tile.first_row + row_of(0), tile.head, tile.first_row + row_of(1)) {}
+};
+
 // The key/value head that a query head reads.
 DEVICE int kv_head_of(const Attention& call, int head) { return u32(head) / u32(call.heads_per_kv_head); }
 
 // Writes a strip's fragment as the channels from `first_channel` on, in the rows that the sequence has.
 template <bool kKeyRows, int kColumns>
-DEVICE void store_strip(const Tensor& tensor, const Tile& strip, const Fragment<kColumns>& fragment,
+DEVICE void store_strip(const Tensor& tensor, const Strip& strip, const Fragment<kColumns>& fragment,
                         int first_channel = 0) {
   const Side& side = strip.sequence.row_side<kKeyRows>();
   UNROLL
   for (int half = 0; half < 2; ++half) {
-    const int row = strip.first_row + row_of(half);
-    Element* pointer = row_pointer(tensor, strip.sequence.batch(), strip.head, side.begin + row) + first_channel;
+    const int row = strip.rows[half];
+    Element* pointer = row_pointer(tensor, strip.sequence.batch(), strip.heads[half], side.begin + row) + first_channel;
     store_row(pointer, fragment, half, tensor.channels - first_channel, u32(row) < u32(side.rows));
   }
 }

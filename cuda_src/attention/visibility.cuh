@@ -16,12 +16,13 @@ struct alignas(8) Interval {
 // The columns that the window and the lengths leave to a row. Both ends rise with the row.
 template <bool kKeyRows>
 DEVICE Interval columns_in_window(const Attention& call, const Sequence& sequence, int row) {
-  const i64 centre = kKeyRows ? i64(row) - sequence.offset : i64(row) + sequence.offset;
-  const i64 before = kKeyRows ? call.window_right : call.window_left;
-  const i64 after = kKeyRows ? call.window_left : call.window_right;
+  const int centre = kKeyRows ? row - sequence.offset : row + sequence.offset;
+  const int before = kKeyRows ? call.window_right : call.window_left;
+  const int after = kKeyRows ? call.window_left : call.window_right;
   const int length = sequence.column_side<kKeyRows>().length;
-  return {kKeyRows || kHasWindowLeft ? int(clamp<i64>(centre - before, 0, length)) : 0,
-          !kKeyRows || kHasWindowLeft ? int(clamp<i64>(centre + after + 1, 0, length)) : length};
+  // centre - before and centre + after + 1, clamped in an order that cannot overflow.
+  return {kKeyRows || kHasWindowLeft ? min(max(centre, before) - before, length) : 0,
+          !kKeyRows || kHasWindowLeft ? max(min(centre, length - 1 - after) + after + 1, 0) : length};
 }
 
 // The keys that some query of a block sees, and those that all see.

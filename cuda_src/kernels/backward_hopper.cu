@@ -6,7 +6,7 @@
 // launch does all, in five products instead of seven.
 //
 // Warps. In the first warpgroup, one warp draws tiles, mails them to the others and streams the columns; another loads
-// the rows. Each of two further warpgroups owns 64 rows.
+// the rows, and a third the statistics of streamed queries. Each of two further warpgroups owns 64 rows.
 //
 // Shared memory. A ring each for the rows and the columns. For dq, two tiles of score gradients, used in turn, and a
 // place for each warp's share on its way out.
@@ -18,6 +18,7 @@
 #include "attention/persistent.cuh"
 #include "ptx/atomic.cuh"
 #include "ptx/mma.cuh"
+#include "tile/maybe.cuh"
 #include "tile/warpgroup.cuh"
 
 constexpr int kConsumerWarps = 8, kTileRows = 128;
@@ -30,10 +31,9 @@ static_assert(!kAddsDq || kDqByQueries || kTileColumns == kWarpgroupRows);
 
 using ColumnWalk = Walk<kKeyRows, kTileRows, kTileColumns>;
 
-template <int kRows, bool kWithWeighing = true>
-struct Tiles {
-  SwizzledTile<Element, kRows, kHeadSize> scoring;
-  SwizzledTile<Element, kRows, kValueSize> weighing[kWithWeighing];
+struct Columns {
+  SwizzledTile<Element, kTileColumns, kHeadSize> scoring;
+  SwizzledTile<Element, kTileColumns, kValueSize> weighing;
 };
 
 struct alignas(16) ColumnStatistics {
@@ -41,47 +41,67 @@ struct alignas(16) ColumnStatistics {
 };
 
 struct Shared {
-  Tiles<kTileRows, kSumsScoring> rows[kRowStages];
-  Tiles<kTileColumns> columns[kStages];
-  SwizzledTile<Element, kTileRows, kTileColumns> gradients[kAddsDq ? 2 : 0];
-  LaneSums dq[kAddsDq && kBulkAdd ? kConsumerWarps : 0][kDqColumns / 8][32];
-  ColumnStatistics statistics[kKeyRows ? kStages : 0];
+  Columns columns[kStages];
+  SwizzledTile<Element, kTileRows, kHeadSize> scoring_rows[kRowStages];
+  Maybe<kSumsScoring, SwizzledTile<Element, kTileRows, kValueSize>[kRowStages]> weighing_rows;
+  Maybe<kAddsDq, SwizzledTile<Element, kTileRows, kTileColumns>[2]> gradients;
+  Maybe<kAddsDq && kBulkAdd, LaneSums[kConsumerWarps][kDqColumns / 8][32]> dq;
+  ColumnStatistics statistics[kStages];
   RingBarriers<kRowStages> row_barriers;
   RingBarriers<kStages> column_barriers;
   Mailbox::Storage mailbox;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
+// Calls fill(stage, tile, first_column) when each step's stage is free. The tile's head is that step's query head.
+template <class Fill>
+DEVICE void for_each_step(const Attention& call, Tile tile, Ring<kStages>& ring, Fill fill) {
+  const Interval heads = query_heads_of<kKeyRows>(call, tile);
+  for (tile.head = heads.start; tile.head < heads.stop; ++tile.head) {
+    NO_UNROLL
+    for (ColumnWalk walk(call, tile); walk.more(); ring.advance()) {
+      const Step step = walk.next();
+      ring.wait_until_free();
+      fill(ring.stage(), tile, step.first_column);
+    }
+  }
+}
+
 DEVICE void draw_tiles_and_load_columns(const HopperParams& params, Shared& shared) {
   const Attention& call = params.call;
   Tickets<kKeyRows, kTileRows> tickets;
   Mailbox mailbox(shared.mailbox);
   Ring<kStages> ring(shared.column_barriers);
-  for (Tile tile; mailbox.post(tickets, call, tile);) {
-    const Interval heads = query_heads_of<kKeyRows>(call, tile);
-    for (tile.head = heads.start; tile.head < heads.stop; ++tile.head) {
+  for (Tile drawn; mailbox.post(tickets, call, drawn);) {
+    for_each_step(call, drawn, ring, [&](int stage, const Tile& tile, int first) {
       const TensorRows source = kKeyRows ? query_rows(tile) : key_rows(tile.with_head(kv_head_of(call, tile.head)));
-      for (ColumnWalk walk(call, tile); walk.more(); ring.advance()) {
-        const int first = walk.next().first_column;
-        ring.wait_until_free();
-        Tiles<kTileColumns>& stage = shared.columns[ring.stage()];
-        if (elect_one()) {
-          ring.filled().arrive_and_expect(sizeof(stage));
-          source.load(stage.scoring, kKeyRows ? params.q : params.k, first, ring.filled());
-          source.load(stage.weighing[0], kKeyRows ? params.dout : params.v, first, ring.filled());
-        }
-        if constexpr (kKeyRows) {
-          UNROLL
-          for (int column = 0; column < kTileColumns; column += 32) {
-            const int mine = min(column + lane_index(), kTileColumns - 1);
-            const RowStatistics statistics = read_statistics(call, tile, first + mine);
-            shared.statistics[ring.stage()].shift[mine] = statistics.shift;
-            shared.statistics[ring.stage()].delta[mine] = statistics.delta;
-          }
-          ring.filled().arrive();
-        }
+      if (!elect_one()) return;
+      ring.filled().arrive_and_expect(sizeof(Columns));
+      source.load(shared.columns[stage].scoring, kKeyRows ? params.q : params.k, first, ring.filled());
+      source.load(shared.columns[stage].weighing, kKeyRows ? params.dout : params.v, first, ring.filled());
+    });
+  }
+}
+
+DEVICE void load_statistics(const Attention& call, Shared& shared) {
+  Mailbox mailbox(shared.mailbox);
+  Ring<kStages> ring(shared.column_barriers);
+  for (Tile received; mailbox.receive(received);) {
+    for_each_step(call, received, ring, [&](int stage, const Tile& tile, int first) {
+      constexpr int kPerLane = (kTileColumns + 31) / 32;
+      auto column = [](int index) { return min(32 * index + lane_index(), kTileColumns - 1); };
+      RowStatistics statistics[kPerLane];
+      UNROLL
+      for (int index = 0; index < kPerLane; ++index) {
+        statistics[index] = read_statistics(call, tile, first + column(index));
       }
-    }
+      UNROLL
+      for (int index = 0; index < kPerLane; ++index) {
+        shared.statistics[stage].shift[column(index)] = statistics[index].shift;
+        shared.statistics[stage].delta[column(index)] = statistics[index].delta;
+      }
+      ring.filled().arrive();
+    });
   }
 }
 
@@ -91,16 +111,17 @@ DEVICE void load_rows(const HopperParams& params, Shared& shared) {
   Ring<kRowStages> ring(shared.row_barriers);
   for (Tile tile; mailbox.receive(tile); ring.advance()) {
     const TensorRows source = kKeyRows ? key_rows(tile) : query_rows(tile);
-    auto& stage = shared.rows[ring.stage()];
+    auto& scoring_rows = shared.scoring_rows[ring.stage()];
+    auto& weighing_rows = shared.weighing_rows[ring.stage()];
     if (kRowStages == 1 && elect_one()) {
-      source.prefetch(stage.scoring, scoring, tile.first_row);
-      if constexpr (kSumsScoring) source.prefetch(stage.weighing[0], weighing, tile.first_row);
+      source.prefetch(scoring_rows, scoring, tile.first_row);
+      if constexpr (kSumsScoring) source.prefetch(weighing_rows, weighing, tile.first_row);
     }
     ring.wait_until_free();
     if (elect_one()) {
-      ring.filled().arrive_and_expect(sizeof(stage));
-      source.load(stage.scoring, scoring, tile.first_row, ring.filled());
-      if constexpr (kSumsScoring) source.load(stage.weighing[0], weighing, tile.first_row, ring.filled());
+      ring.filled().arrive_and_expect(sizeof(scoring_rows) + kSumsScoring * sizeof(weighing_rows));
+      source.load(scoring_rows, scoring, tile.first_row, ring.filled());
+      if constexpr (kSumsScoring) source.load(weighing_rows, weighing, tile.first_row, ring.filled());
     }
   }
 }
@@ -170,7 +191,8 @@ DEVICE void sum_gradients(const Attention& call, Shared& shared, int warp) {
 
   for (Tile tile; mailbox.receive(tile);) {
     const Tile own = tile.from_row(warp * kStripRows);
-    const auto& rows = shared.rows[row_ring.stage()];
+    const auto& scoring_rows = shared.scoring_rows[row_ring.stage()];
+    const auto& weighing_rows = shared.weighing_rows[row_ring.stage()];
     Fragment<kHeadSize> scoring_sum = {};
     Fragment<kValueSize> dv = {};
     RowStatistics of_row[2];
@@ -192,17 +214,17 @@ DEVICE void sum_gradients(const Attention& call, Shared& shared, int warp) {
       NO_UNROLL
       for (ColumnWalk walk(call, tile); walk.more(); ring.release()) {
         const Step step = walk.next();
-        const Tiles<kTileColumns>& columns = shared.columns[ring.stage()];
+        const Columns& columns = shared.columns[ring.stage()];
         Fragment<kTileColumns> scores, gradients;
         ring.wait_until_filled();
-        start_product<kHeadSize>(scores, rows_of(rows.scoring, first_row), rows_of(columns.scoring));
+        start_product<kHeadSize>(scores, rows_of(scoring_rows, first_row), rows_of(columns.scoring));
         if constexpr (kSumsScoring) {
-          start_product<kValueSize>(gradients, rows_of(rows.weighing[0], first_row), rows_of(columns.weighing[0]));
+          start_product<kValueSize>(gradients, rows_of(weighing_rows, first_row), rows_of(columns.weighing));
         }
 
         finish_products<kSumsScoring>(scores);
         RoundedFragment<kTileColumns> weights = rounded(strip.weigh(scores, step, shift));
-        auto start_dv = [&] { start_adding_product(dv, weights, columns_of(columns.weighing[0])); };
+        auto start_dv = [&] { start_adding_product(dv, weights, columns_of(columns.weighing)); };
         if constexpr (kSumsDv && kEarlyDv) start_dv();
 
         if constexpr (kSumsScoring) {
@@ -214,11 +236,11 @@ DEVICE void sum_gradients(const Attention& call, Shared& shared, int warp) {
           Fragment<kDqColumns> dq;
           if constexpr (kAddsDq) {
             dq_share.publish(rounded_gradients);
-            if constexpr (!kDqLast) dq_share.start(dq, rows.scoring);
+            if constexpr (!kDqLast) dq_share.start(dq, scoring_rows);
           }
           start_adding_product(scoring_sum, rounded_gradients, columns_of(columns.scoring));
           if constexpr (kAddsDq) {
-            if constexpr (kDqLast) dq_share.start(dq, rows.scoring);
+            if constexpr (kDqLast) dq_share.start(dq, scoring_rows);
             finish_products<!kDqLast>(dq);
             dq_share.add(call, tile, step, dq);
           }
@@ -238,7 +260,7 @@ DEVICE void sum_gradients(const Attention& call, Shared& shared, int warp) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1) backward_hopper(const __grid_constant__ HopperParams params) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared.mailbox.barriers.initialize(1, kConsumerWarps + 1);
+    shared.mailbox.barriers.initialize(1, kConsumerWarps + (kKeyRows ? 2 : 1));
     shared.row_barriers.initialize(1, kConsumerWarps);
     shared.column_barriers.initialize(kKeyRows ? 1 + 32 : 1, kConsumerWarps);
     fence_async_proxy();
@@ -250,6 +272,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) backward_hopper(const 
     shrink_registers<kLoaderRegisters>();
     if (warp == 0) draw_tiles_and_load_columns(params, shared);
     if (warp == 1) load_rows(params, shared);
+    if (warp == 2 && kKeyRows) load_statistics(params.call, shared);
   } else {
     grow_registers<kConsumerRegisters>();
     sum_gradients(params.call, shared, warp - 4);

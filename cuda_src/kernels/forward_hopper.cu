@@ -73,7 +73,7 @@ DEVICE void attend(const Attention& call, Shared& shared, int warp) {
   Mailbox mailbox(shared.mailbox);
   Ring<kQueryStages> q(shared.q_barriers);
   Ring<kStages> k(shared.k_barriers), v(shared.v_barriers);
-  const Turns<kTakeTurns ? kConsumers : 1> turns(warpgroup);
+  const Turns<kConsumers> turns(warpgroup);
   Fragment<kTileKeys> scores;
 
   auto start_scores = [&] {

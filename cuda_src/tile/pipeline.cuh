@@ -22,12 +22,12 @@ class Ring {
  public:
   DEVICE explicit Ring(RingBarriers<kStages>& barriers) : barriers_(barriers) {}
 
-  DEVICE int stage() const { return turn_ % kStages; }
+  DEVICE int stage() const { return kStages == 1 ? 0 : turn_ - lap() * kStages; }
 
   // The writer waits until the stage is free, has its writes arrive at `filled()`, and advances.
   DEVICE void wait_until_free() { barriers_.freed[stage()].wait(~lap() & 1); }
   DEVICE Barrier& filled() { return barriers_.filled[stage()]; }
-  DEVICE void advance() { turn_ = (turn_ + 1) % (2 * kStages); }
+  DEVICE void advance() { turn_ = turn_ == 2 * kStages - 1 ? 0 : turn_ + 1; }
 
   // A reader waits until the stage is filled, and releases it when all its lanes have done with it.
   DEVICE void wait_until_filled() { filled().wait(lap() & 1); }
@@ -37,7 +37,7 @@ class Ring {
   }
 
  private:
-  DEVICE u32 lap() const { return turn_ / kStages; }
+  DEVICE u32 lap() const { return turn_ >= kStages; }
 
   RingBarriers<kStages>& barriers_;
   u32 turn_ = 0;

@@ -35,7 +35,7 @@ DEVICE SharedOperand<true, kRows> columns_of(const SwizzledTile<Element, kRows, 
 template <int kColumns>
 DEVICE void pin(Fragment<kColumns>& fragment) {
   UNROLL
-  for (float& value : fragment.values) pin(value);
+  for (int index = 0; index < kColumns / 2; ++index) pin(fragment.values[index]);
 }
 
 template <int kColumns>
@@ -85,13 +85,9 @@ class Turns {
     if (warpgroup == kWarpgroups - 1) pass();
   }
 
-  DEVICE void wait() const {
-    if constexpr (kWarpgroups > 1) named_barrier_wait(1 + warpgroup_, 2 * kWarpgroupThreads);
-  }
+  DEVICE void wait() const { named_barrier_wait(1 + warpgroup_, 2 * kWarpgroupThreads); }
 
-  DEVICE void pass() const {
-    if constexpr (kWarpgroups > 1) named_barrier_arrive(1 + (warpgroup_ + 1) % kWarpgroups, 2 * kWarpgroupThreads);
-  }
+  DEVICE void pass() const { named_barrier_arrive(1 + (warpgroup_ + 1) % kWarpgroups, 2 * kWarpgroupThreads); }
 
  private:
   int warpgroup_;

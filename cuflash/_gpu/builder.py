@@ -14,7 +14,7 @@ from cuflash._gpu.source import Constant, Program
 from cuflash._gpu.strides import broadcast_strides, fold, round_up
 from cuflash._problem import ITEM_BYTES, ArraySpec, Problem
 
-MAX_LENGTH = 2**30
+MAX_LENGTH = 10**9  # so that a row plus an offset fits 32 bits
 _OPEN = 2**31 - 1
 _AXES = {"h": "head_stride", "q": "query_stride", "k": "key_stride"}
 

@@ -49,7 +49,8 @@ def build(source: str, target: str) -> Binary:
     program = api.createProgram(source, "cuflash.cu", (), ())
     try:
         api.compileProgram(program, _options(target))
-        code = api.getCUBIN(program) if target.startswith("sm_") else api.getPTX(program)
+        # CuPy drops the last byte of either, a zero that a cubin file needs.
+        code = api.getCUBIN(program) + b"\0" if target.startswith("sm_") else api.getPTX(program)
         return Binary(code, api.getProgramLog(program))
     except api.NVRTCError as error:
         version = "{}.{}".format(*api.getVersion())

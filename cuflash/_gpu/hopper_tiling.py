@@ -14,7 +14,6 @@ class Forward(NamedTuple):
     tile_keys: int
     query_stages: int
     stages: int
-    take_turns: bool
     loader_registers: int
     consumer_registers: int
 
@@ -56,7 +55,7 @@ def forward(head_size: int, value_size: int, features: Features) -> Forward:
     keys = max(keys // 16 * 16, 32)
     query_stages = 2 if 2 * q_bytes + 2 * keys * key_bytes <= room else 1
     stages = min(3, (room - query_stages * q_bytes) // (keys * key_bytes))
-    return Forward(queries, keys, query_stages, stages, True, *((32, 160) if three else (40, 232)))
+    return Forward(queries, keys, query_stages, stages, *((32, 160) if three else (40, 232)))
 
 
 def backward(head_size: int, value_size: int, features: Features, deterministic: bool) -> list[Backward]:

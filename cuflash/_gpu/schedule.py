@@ -3,13 +3,13 @@
 import math
 
 from cuflash._gpu.driver import Device
-from cuflash._gpu.launch import MAX_BLOCKS
 from cuflash._gpu.params import Schedule
 from cuflash._gpu.strides import broadcast_strides, ceil_div, round_up
 from cuflash._problem import ITEM_BYTES, Problem
 
 # Each half of the chip keeps its own copy of what it reads, and the tiles' own rows pass through too.
 L2_SHARE = 1 / 3
+MAX_TILES = 2**28  # so that the rows of all strips can be counted in 32 bits
 
 
 def tile_count(problem: Problem, length: int, tile_rows: int) -> int:
@@ -53,6 +53,6 @@ def strip_schedule(problem: Problem) -> Schedule:
 
 def _schedule(problem: Problem, length: int, tile_rows: int, heads: int) -> Schedule:
     tiles, units = tile_count(problem, length, tile_rows) if length else 0, heads * math.prod(problem.batch_shape)
-    if tiles * units > MAX_BLOCKS // 2:
-        raise ValueError(f"the call has {tiles * units} tiles, and the limit is {MAX_BLOCKS // 2}; split the batch")
+    if tiles * units > MAX_TILES:
+        raise ValueError(f"the call has {tiles * units} tiles, and the limit is {MAX_TILES}; split the batch")
     return Schedule(tickets=tiles * units, tiles=tiles, units=units, heads=heads)
