@@ -1,21 +1,21 @@
 """Which weights dropout keeps: the host's twin of `cuda_src/attention/dropout.cuh`.
 
-Every weight gets 16 random bits from Philox-2x32 (Salmon et al., "Parallel random numbers: as easy as
-1, 2, 3"). One call serves queries i and i + 8 against keys j and j + 8, because a GPU thread holds
-those four weights both in the forward pass and, transposed, in the backward pass.
+Every weight gets a random byte from Philox-2x32 (Salmon et al., "Parallel random numbers: as easy as
+1, 2, 3"). One call serves queries i and i + 8 against keys j, j + 1, j + 8 and j + 9, because those are
+the weights that one GPU thread holds.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
-LEVELS = 1 << 16
+LEVELS = 256
 _ROUNDS = 7
 _WORD = (1 << 32) - 1
 _LONG = (1 << 64) - 1
 
 
 def threshold(dropout: float) -> int:
-    """A weight is dropped when its bits are below this. Neither none nor all are dropped."""
+    """A weight is dropped when its byte is below this. Neither none nor all are dropped."""
     return min(max(round(dropout * LEVELS), 1), LEVELS - 1)
 
 
@@ -30,12 +30,12 @@ def keep_mask(
     """Whether each of `queries` (rows) keeps each of `keys` (columns), in one head of one sequence."""
     stream = _mix(_mix(seed) + (sequence << 32 | head))
     i, j = queries.astype(np.uint64)[:, None], keys.astype(np.uint64)[None, :]
-    x, y = i // 16 * 8 + i % 8, (j // 16 * 8 + j % 8) ^ np.uint64(stream >> 32)
+    x, y = i // 16 * 8 + i % 8, (j // 16 * 4 + j % 8 // 2) ^ np.uint64(stream >> 32)
     for step in range(_ROUNDS):
         product = x * np.uint64(0xD256D193)
         key = np.uint64((stream + step * 0x9E3779B9) & _WORD)
         x, y = (product >> 32) ^ key ^ y, product & np.uint64(_WORD)
-    bits = np.where(i & 8, y, x) >> (j & 8) * 2 & (LEVELS - 1)
+    bits = np.where(i & 8, y, x) >> (j % 2 * 16 + (j & 8)) & (LEVELS - 1)
     return np.asarray(bits >= threshold(dropout))
 
 

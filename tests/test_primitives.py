@@ -147,9 +147,10 @@ def test_tma_swizzles_and_fills_with_zeros(hopper, corner):
 
 @pytest.mark.parametrize(("first", "limit"), [(0, 5), (7, 23), (20, 30), (30, 30)])
 def test_tma_stops_at_any_row_when_two_axes_share_a_stride(hopper, first, limit):
-    array, reach = np.arange(1, 1 + 30 * 64, dtype=np.uint16).reshape(30, 64), 1 << 20
-    layout = TensorMapLayout((64, reach, 31, 1, 1), (128, 128, 128, 128), (64, 16, 1, 1, 1))
-    box = load_box(hopper, (array, layout, -128 * reach), (0, reach - limit + first, limit, 0, 0))
+    array, wrap = np.arange(1, 1 + 30 * 64, dtype=np.uint16).reshape(30, 64), 1 << 30
+    layout = TensorMapLayout((64, 16, wrap + 31, wrap + 1, 1), (128, 128, 2**34 - 128, 128), (64, 16, 1, 1, 1))
+    inner = 16 - min(limit - first, 16)
+    box = load_box(hopper, (array, layout, 0), (0, inner, wrap + first - inner, wrap, 0))
     assert_array_equal(box, np.pad(array[:limit], [(0, 16), (0, 0)])[first : first + 16])
 
 

@@ -10,13 +10,20 @@
 
 using LaneSums = Vector<float, 4>;
 
-// Lane 0's sums of eight channels of a strip that starts inside the length; the next eight lie 32 further on.
-DEVICE LaneSums* dq_sums_of(const Attention& call, const Tile& strip, int first_channel = 0) {
+// The number of a strip that starts inside the length.
+DEVICE int dq_strip_of(const Attention& call, const Tile& strip) {
   const Sequence& sequence = strip.sequence;
   const int first = kPacked ? first_tile_of_segment(sequence.queries.begin, sequence.index, kStripRows) : 0;
-  const int plane = sequence.batch() * call.q_heads + strip.head;
-  const i64 number = u32(plane * call.dq_strips + first) + u32(strip.first_row) / kStripRows;
-  return &element_at<LaneSums>(call.dq_sums, (number * (kHeadSize / 8) + first_channel / 8) * 32);
+  return (sequence.batch() * call.q_heads + strip.head) * call.dq_strips + first + u32(strip.first_row) / kStripRows;
+}
+
+// Lane 0's sums of eight channels of a strip; the next eight lie 32 further on.
+DEVICE LaneSums* dq_sums_at(const Attention& call, u32 number, int first_channel) {
+  return &element_at<LaneSums>(call.dq_sums, (i64(number) * (kHeadSize / 8) + first_channel / 8) * 32);
+}
+
+DEVICE LaneSums* dq_sums_of(const Attention& call, const Tile& strip, int first_channel = 0) {
+  return dq_sums_at(call, dq_strip_of(call, strip), first_channel);
 }
 
 template <int kColumns>

@@ -1,37 +1,36 @@
 // All that the forward pass does to a strip of 16 queries between and after its matrix products.
 #pragma once
 
-#include "attention/dropout.cuh"
-#include "attention/mask.cuh"
-#include "attention/score.cuh"
+#include "attention/scoring.cuh"
 #include "attention/softmax.cuh"
 
-class ForwardStrip {
+class ForwardStrip : public Scoring<false> {
  public:
   DEVICE ForwardStrip(const Attention& call, const Strip& strip)
-      : call_(call), strip_(strip), change_(call, strip), mask_(call, strip), softmax_(call), dropout_(call, strip) {}
+      : Scoring(call, strip), strip_(strip), softmax_(call) {}
 
   // Turns q.k into the weights of the values. `kFirst` only saves time.
-  template <bool kFirst = false, int kColumns>
-  DEVICE void weigh(Fragment<kColumns>& scores, Step step) {
+  template <bool kFirst = false, int kColumns, class Where>
+  DEVICE void weigh(Fragment<kColumns>& scores, const Where& step) {
     survey<kFirst>(scores, step);
     exponentiate(scores, step);
   }
 
   // The two parts of `weigh`. The first has all its branches, and `rescale` may follow it at once.
-  template <bool kFirst = false, int kColumns>
-  DEVICE void survey(Fragment<kColumns>& scores, Step step) {
-    scores.for_each(
-        [&](Real& score, int half, int slot) { score = change_(score, step.first_column, half, slot).value; });
-    mask_.apply(scores, step);
+  template <bool kFirst = false, int kColumns, class Where>
+  DEVICE void survey(Fragment<kColumns>& scores, const Where& step) {
+    const auto found = look_up<kColumns>(step);
+    scores.for_each([&](Real& score, int half, int slot) { score = score_of(score, found, half, slot).value; });
+    mask_.apply(scores, found.step);
     softmax_.survey<kFirst>(scores);
   }
 
-  template <int kColumns>
-  DEVICE void exponentiate(Fragment<kColumns>& scores, Step step) {
+  template <int kColumns, class Where>
+  DEVICE void exponentiate(Fragment<kColumns>& scores, const Where& step) {
+    const auto kept = look_up<kColumns>(step).kept;
     softmax_.exponentiate(scores);
     scores.for_each([&](Real& weight, int half, int slot) {
-      if (!dropout_.keeps(step.first_column, half, slot)) weight = 0;
+      if (!kept(half, slot)) weight = 0;
     });
   }
 
@@ -67,11 +66,7 @@ class ForwardStrip {
   }
 
  private:
-  const Attention& call_;
   Strip strip_;
-  ScoreChange<false> change_;
-  Mask<false> mask_;
   Softmax softmax_;
-  Dropout<false> dropout_;
   Real normalizers_[2];
 };

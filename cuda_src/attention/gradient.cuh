@@ -5,9 +5,7 @@
 //   dscores  = weights (dweights - delta)       dq = scale dscores k
 #pragma once
 
-#include "attention/dropout.cuh"
-#include "attention/mask.cuh"
-#include "attention/score.cuh"
+#include "attention/scoring.cuh"
 
 // What kernels/prepare_backward.cu leaves for each query.
 struct alignas(2 * sizeof(Real)) RowStatistics {
@@ -27,10 +25,9 @@ DEVICE RowStatistics read_statistics(const Attention& call, const Tile& tile, in
 
 // The strip's head is a query head. The gradients are those of scale * q.k, or with `kOfBias` those of the bias.
 template <bool kKeyRows, bool kOfBias = false>
-class BackwardStrip {
+class BackwardStrip : public Scoring<kKeyRows> {
  public:
-  DEVICE BackwardStrip(const Attention& call, const Tile& strip)
-      : call_(call), change_(call, strip), mask_(call, strip), dropout_(call, strip) {}
+  DEVICE BackwardStrip(const Attention& call, const Tile& strip) : Scoring<kKeyRows>(call, strip) {}
 
   // Returns the weights for dv, and turns q.k into the `slopes` that `differentiate` needs: how much a score's
   // gradient changes with its weight's, negated where the weight is dropped. `shift(half, slot)` is the query's.
@@ -43,18 +40,19 @@ class BackwardStrip {
   // The two parts of `weigh`. The first has all its branches.
   template <int kColumns>
   DEVICE void hide(Fragment<kColumns>& products, Step step) const {
-    mask_.apply(products, step);
+    this->mask_.apply(products, step);
   }
 
-  template <int kColumns, class Shift>
-  DEVICE Fragment<kColumns> exponentiate(Fragment<kColumns>& products, Step step, Shift shift) const {
+  template <int kColumns, class Where, class Shift>
+  DEVICE Fragment<kColumns> exponentiate(Fragment<kColumns>& products, const Where& step, Shift shift) const {
+    const auto found = this->template look_up<kColumns>(step);
     Fragment<kColumns> weights;
     products.for_each([&](Real& product, int half, int slot) {
-      Score score = change_(product, step.first_column, half, slot);
+      Score score = this->score_of(product, found, half, slot);
       if (kChangesScores && product == -infinity()) score = {product, 0};
-      const Real weight = fast_exp2(multiply_add(score.value, factors(call_).to_exponent, -shift(half, slot)));
+      const Real weight = fast_exp2(multiply_add(score.value, factors(this->call_).to_exponent, -shift(half, slot)));
       const Real slope = kHasSoftcap && !kOfBias ? weight * score.derivative : weight;
-      const bool kept = dropout_.keeps(step.first_column, half, slot);
+      const bool kept = found.kept(half, slot);
       weights(half, slot) = kept ? weight : 0;
       product = kept ? slope : -slope;
     });
@@ -67,18 +65,12 @@ class BackwardStrip {
     gradients.for_each([&](Real& gradient, int half, int slot) {
       const Real slope = slopes(half, slot), mean = delta(half, slot);
       if constexpr (kHasDropout) {
-        gradient = slope * (slope > 0 ? multiply_add(gradient, factors(call_).keep_scale, -mean) : mean);
+        gradient = slope * (slope > 0 ? multiply_add(gradient, factors(this->call_).keep_scale, -mean) : mean);
       } else {
         gradient = slope * (gradient - mean);
       }
     });
   }
-
- private:
-  const Attention& call_;
-  ScoreChange<kKeyRows> change_;
-  Mask<kKeyRows> mask_;
-  Dropout<kKeyRows> dropout_;
 };
 
 // Writes dk from the sum of dscores^T q, or dq from the sum of dscores k.

@@ -4,7 +4,7 @@
 // carries the scale, or the cap, and the scores here are left without it.
 #pragma once
 
-#include "attention/plane.cuh"
+#include "attention/sequence.cuh"
 
 constexpr bool kChangesScores = kHasSoftcap || kScalesFirst;
 
@@ -16,7 +16,7 @@ struct Score {
 template <bool kKeyRows>
 class ScoreChange {
  public:
-  DEVICE ScoreChange(const Attention& call, const Strip& strip) : call_(call), bias_(call, call.bias, strip) {
+  DEVICE ScoreChange(const Attention& call, const Strip& strip) : call_(call) {
     const Sequence& sequence = strip.sequence;
     UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -28,7 +28,7 @@ class ScoreChange {
     }
   }
 
-  DEVICE Score operator()(Real product, int first_column, int half, int slot) const {
+  DEVICE Score operator()(Real product, BiasElement bias, int first_column, int half, int slot) const {
     Score score = {product, 1};
     if constexpr (kHasSoftcap) {
       score.value = hyperbolic_tangent(product * factors(call_).inside_cap);
@@ -40,8 +40,7 @@ class ScoreChange {
       score.value -= slopes_[half] * magnitude(to_first_slot - Real(slot / 2 * 8 + slot % 2));
     }
     if constexpr (kHasBias) {
-      const auto bias = widen(bias_(first_column, half, slot));
-      score.value = bias <= kHidingBias ? -infinity() : score.value + Real(bias);
+      score.value = widen(bias) <= kHidingBias ? -infinity() : score.value + Real(widen(bias));
     }
     return score;
   }
@@ -50,7 +49,7 @@ class ScoreChange {
   static constexpr float kHidingBias = kSame<BiasElement, float16> ? -65504.f : -1e8f;
 
   const Attention& call_;
-  Plane<kKeyRows, BiasElement> bias_;
+
   Real slopes_[2] = {0, 0};
   int own_columns_[2];  // where ALiBi's distance is 0
 };

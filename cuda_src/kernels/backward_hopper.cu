@@ -16,7 +16,6 @@
 #include "attention/dq_sums.cuh"
 #include "attention/gradient.cuh"
 #include "attention/persistent.cuh"
-#include "ptx/atomic.cuh"
 #include "ptx/mma.cuh"
 #include "tile/maybe.cuh"
 #include "tile/warpgroup.cuh"
@@ -36,19 +35,20 @@ struct Columns {
   SwizzledTile<Element, kTileColumns, kValueSize> weighing;
 };
 
-struct alignas(16) ColumnStatistics {
-  float shift[kTileColumns], delta[kTileColumns];
+struct ColumnStatistics {
+  Vector<float, 2> shift[kTileColumns / 2], delta[kTileColumns / 2];
 };
 
 struct Shared {
   Columns columns[kStages];
   SwizzledTile<Element, kTileRows, kHeadSize> scoring_rows[kRowStages];
   Maybe<kSumsScoring, SwizzledTile<Element, kTileRows, kValueSize>[kRowStages]> weighing_rows;
-  Maybe<kAddsDq, SwizzledTile<Element, kTileRows, kTileColumns>[2]> gradients;
-  Maybe<kAddsDq && kBulkAdd, LaneSums[kConsumerWarps][kDqColumns / 8][32]> dq;
+  Maybe<kAddsDq, SwizzledTile<Element, kTileRows, kTileColumns>[kGradientStages]> gradients;
+  Maybe<kAddsDq, LaneSums[kConsumerWarps][kDqColumns / 8][32]> dq;
   ColumnStatistics statistics[kStages];
   RingBarriers<kRowStages> row_barriers;
   RingBarriers<kStages> column_barriers;
+  RingBarriers<kGradientStages> gradient_barriers;
   Mailbox::Storage mailbox;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
@@ -88,17 +88,14 @@ DEVICE void load_statistics(const Attention& call, Shared& shared) {
   Ring<kStages> ring(shared.column_barriers);
   for (Tile received; mailbox.receive(received);) {
     for_each_step(call, received, ring, [&](int stage, const Tile& tile, int first) {
-      constexpr int kPerLane = (kTileColumns + 31) / 32;
-      auto column = [](int index) { return min(32 * index + lane_index(), kTileColumns - 1); };
-      RowStatistics statistics[kPerLane];
-      UNROLL
-      for (int index = 0; index < kPerLane; ++index) {
-        statistics[index] = read_statistics(call, tile, first + column(index));
-      }
-      UNROLL
-      for (int index = 0; index < kPerLane; ++index) {
-        shared.statistics[stage].shift[column(index)] = statistics[index].shift;
-        shared.statistics[stage].delta[column(index)] = statistics[index].delta;
+      // Two columns a lane at a time is what the registers hold. The mask hides those past the length.
+      const RowStatistics* source = statistics_of(call, tile);
+      NO_UNROLL
+      for (int column = 2 * lane_index(); column < kTileColumns; column += 64) {
+        const int last = tile.sequence.queries.length - 1;
+        const RowStatistics even = source[min(first + column, last)], odd = source[min(first + column + 1, last)];
+        shared.statistics[stage].shift[column / 2] = {{even.shift, odd.shift}};
+        shared.statistics[stage].delta[column / 2] = {{even.delta, odd.delta}};
       }
       ring.filled().arrive();
     });
@@ -106,7 +103,7 @@ DEVICE void load_statistics(const Attention& call, Shared& shared) {
 }
 
 DEVICE void load_rows(const HopperParams& params, Shared& shared) {
-  const TensorMap &scoring = kKeyRows ? params.k : params.q, &weighing = kKeyRows ? params.v : params.dout;
+  const RowMap &scoring = kKeyRows ? params.k : params.q, &weighing = kKeyRows ? params.v : params.dout;
   Mailbox mailbox(shared.mailbox);
   Ring<kRowStages> ring(shared.row_barriers);
   for (Tile tile; mailbox.receive(tile); ring.advance()) {
@@ -129,49 +126,61 @@ DEVICE void load_rows(const HopperParams& params, Shared& shared) {
 // One warp's part in the product that gives a step's share of dq.
 class DqShare {
  public:
-  DEVICE DqShare(Shared& shared, int warp) : shared_(shared), warp_(warp) {}
+  DEVICE DqShare(Shared& shared, int warp)
+      : shared_(shared), written_(shared.gradient_barriers), read_(shared.gradient_barriers), warp_(warp) {}
 
   DEVICE void publish(const RoundedFragment<kTileColumns>& gradients) {
-    turn_ ^= 1;
+    if constexpr (kDelayDq) written_.wait_until_free();
     const int row = warp_ * kStripRows + lane_index() % 16;
     UNROLL
     for (int step = 0; step < kTileColumns / 16; ++step) {
-      store_matrices(shared_.gradients[turn_].at(row, step * 16 + lane_index() / 16 * 8), gradients.steps[step]);
+      store_matrices(shared_.gradients[written_.stage()].at(row, step * 16 + lane_index() / 16 * 8),
+                     gradients.steps[step]);
     }
     fence_async_proxy();
+    if constexpr (kDelayDq) {
+      __syncwarp();
+      if (lane_index() == 0) written_.filled().arrive();
+    }
+    written_.advance();
   }
 
-  DEVICE void start(Fragment<kDqColumns>& dq, const SwizzledTile<Element, kTileRows, kHeadSize>& keys) const {
-    named_barrier_wait(1, 32 * kConsumerWarps);
-    const int first_query = kDqByQueries ? warp_ / 4 * kWarpgroupRows : 0;
-    start_product<kTileRows>(dq, columns_of(shared_.gradients[turn_], first_query), columns_of(keys, first_channel()));
-  }
-
-  DEVICE void add(const Attention& call, const Tile& tile, Step step, const Fragment<kDqColumns>& dq) const {
-    const Tile strip = {tile.sequence, tile.head, step.first_column + (kDqByQueries ? warp_ : warp_ % 4) * kStripRows};
-    const int eighths = min(kHeadSize - first_channel(), kDqColumns) / 8;
-    if (strip.first_row >= tile.sequence.queries.length || eighths <= 0) return;
-    LaneSums* sums = dq_sums_of(call, strip, first_channel());
-    if constexpr (kBulkAdd) {
-      bulk_wait_read<0>();
-      __syncwarp();
-      UNROLL
-      for (int eighth = 0; eighth < kDqColumns / 8; ++eighth) {
-        shared_.dq[warp_][eighth][lane_index()] = lane_sums(dq, eighth);
-      }
-      fence_async_proxy();
-      __syncwarp();
-      if (elect_one()) {
-        bulk_add(sums->values, shared_.dq[warp_][0][0].values, eighths * sizeof(shared_.dq[0][0]));
-        bulk_commit();
-      }
+  DEVICE void start(Fragment<kDqColumns>& dq, const SwizzledTile<Element, kTileRows, kHeadSize>& keys) {
+    if constexpr (kDelayDq) {
+      read_.wait_until_filled();
     } else {
-      UNROLL
-      for (int eighth = 0; eighth < kDqColumns / 8; ++eighth) {
-        const LaneSums share = lane_sums(dq, eighth);
-        if (eighth < eighths)
-          atomic_add(sums[eighth * 32 + lane_index()].values, share[0], share[1], share[2], share[3]);
-      }
+      named_barrier_wait(3, 32 * kConsumerWarps);
+    }
+    const int first_query = kDqByQueries ? warp_ / 4 * kWarpgroupRows : 0;
+    start_product<kTileRows>(dq, columns_of(shared_.gradients[read_.stage()], first_query),
+                             columns_of(keys, first_channel()));
+  }
+
+  // The number of this warp's strip of the sums, or -1.
+  DEVICE int place(const Attention& call, const Tile& tile, Step step) const {
+    const Tile strip = {tile.sequence, tile.head, step.first_column + (kDqByQueries ? warp_ : warp_ % 4) * kStripRows};
+    return strip.first_row < tile.sequence.queries.length && first_channel() < kHeadSize ? dq_strip_of(call, strip)
+                                                                                         : -1;
+  }
+
+  DEVICE void add(const Attention& call, int place, const Fragment<kDqColumns>& dq) {
+    if constexpr (kDelayDq) {
+      read_.release();
+    } else {
+      read_.advance();
+    }
+    if (place < 0) return;
+    bulk_wait_read<0>();
+    __syncwarp();
+    UNROLL
+    for (int eighth = 0; eighth < kDqColumns / 8; ++eighth)
+      shared_.dq[warp_][eighth][lane_index()] = lane_sums(dq, eighth);
+    fence_async_proxy();
+    __syncwarp();
+    if (elect_one()) {
+      const int bytes = min(kHeadSize - first_channel(), kDqColumns) * kStripRows * sizeof(float);
+      bulk_add(dq_sums_at(call, place, first_channel())->values, shared_.dq[warp_][0][0].values, bytes);
+      bulk_commit();
     }
   }
 
@@ -179,7 +188,8 @@ class DqShare {
   DEVICE int first_channel() const { return kDqByQueries ? 0 : warp_ / 4 * kDqColumns; }
 
   Shared& shared_;
-  int warp_, turn_ = 0;
+  Ring<kGradientStages> written_, read_;
+  int warp_;
 };
 
 DEVICE void sum_gradients(const Attention& call, Shared& shared, int warp) {
@@ -188,6 +198,7 @@ DEVICE void sum_gradients(const Attention& call, Shared& shared, int warp) {
   Ring<kRowStages> row_ring(shared.row_barriers);
   Ring<kStages> ring(shared.column_barriers);
   DqShare dq_share(shared, warp);
+  const Turns<2> turns(kTurnsAt ? warp / 4 : 0);
 
   for (Tile tile; mailbox.receive(tile);) {
     const Tile own = tile.from_row(warp * kStripRows);
@@ -201,10 +212,20 @@ DEVICE void sum_gradients(const Attention& call, Shared& shared, int warp) {
       for (int half = 0; half < 2; ++half) of_row[half] = read_statistics(call, own, own.first_row + row_of(half));
     }
     auto shift = [&](int half, int slot) {
-      return kKeyRows ? shared.statistics[ring.stage()].shift[column_of(slot)] : of_row[half].shift;
+      return kKeyRows ? shared.statistics[ring.stage()].shift[slot / 2 * 4 + lane_index() % 4][slot % 2]
+                      : of_row[half].shift;
     };
     auto delta = [&](int half, int slot) {
-      return kKeyRows ? shared.statistics[ring.stage()].delta[column_of(slot)] : of_row[half].delta;
+      return kKeyRows ? shared.statistics[ring.stage()].delta[slot / 2 * 4 + lane_index() % 4][slot % 2]
+                      : of_row[half].delta;
+    };
+    int pending = -2;
+    auto add_pending_dq = [&] {
+      if (pending == -2) return;
+      Fragment<kDqColumns> dq;
+      dq_share.start(dq, scoring_rows);
+      finish_products<0>(dq);
+      dq_share.add(call, pending, dq);
     };
     row_ring.wait_until_filled();
 
@@ -212,18 +233,28 @@ DEVICE void sum_gradients(const Attention& call, Shared& shared, int warp) {
     for (tile.head = heads.start; tile.head < heads.stop; ++tile.head) {
       const BackwardStrip<kKeyRows> strip(call, own.with_head(tile.head));
       NO_UNROLL
-      for (ColumnWalk walk(call, tile); walk.more(); ring.release()) {
+      for (ColumnWalk walk(call, tile); walk.more();) {
         const Step step = walk.next();
         const Columns& columns = shared.columns[ring.stage()];
         Fragment<kTileColumns> scores, gradients;
+        const auto lookups = [&] {
+          if constexpr (kLooksAhead) {
+            return strip.look_up<kTileColumns>(step);
+          } else {
+            return step;
+          }
+        }();
         ring.wait_until_filled();
+        if constexpr (kTurnsAt == 1) turns.wait();
         start_product<kHeadSize>(scores, rows_of(scoring_rows, first_row), rows_of(columns.scoring));
         if constexpr (kSumsScoring) {
           start_product<kValueSize>(gradients, rows_of(weighing_rows, first_row), rows_of(columns.weighing));
         }
+        if constexpr (kTurnsAt == 1) turns.pass();
 
         finish_products<kSumsScoring>(scores);
-        RoundedFragment<kTileColumns> weights = rounded(strip.weigh(scores, step, shift));
+        strip.hide(scores, step);
+        RoundedFragment<kTileColumns> weights = rounded(strip.exponentiate(scores, lookups, shift));
         auto start_dv = [&] { start_adding_product(dv, weights, columns_of(columns.weighing)); };
         if constexpr (kSumsDv && kEarlyDv) start_dv();
 
@@ -231,30 +262,36 @@ DEVICE void sum_gradients(const Attention& call, Shared& shared, int warp) {
           finish_products<kSumsDv && kEarlyDv>(gradients);
           strip.differentiate(gradients, scores, delta);
           RoundedFragment<kTileColumns> rounded_gradients = rounded(gradients);
+          if constexpr (kAddsDq && kPublishFirst) dq_share.publish(rounded_gradients);
+          if constexpr (kTurnsAt == 2) turns.wait();
           if constexpr (kSumsDv && !kEarlyDv) start_dv();
+          if constexpr (kAddsDq && !kPublishFirst) dq_share.publish(rounded_gradients);
 
           Fragment<kDqColumns> dq;
-          if constexpr (kAddsDq) {
-            dq_share.publish(rounded_gradients);
-            if constexpr (!kDqLast) dq_share.start(dq, scoring_rows);
-          }
+          if constexpr (kAddsDq && !kDelayDq) dq_share.start(dq, scoring_rows);
           start_adding_product(scoring_sum, rounded_gradients, columns_of(columns.scoring));
-          if constexpr (kAddsDq) {
-            if constexpr (kDqLast) dq_share.start(dq, scoring_rows);
-            finish_products<!kDqLast>(dq);
-            dq_share.add(call, tile, step, dq);
+          if constexpr (kTurnsAt == 2) turns.pass();
+          if constexpr (kAddsDq && !kDelayDq) {
+            finish_products<1>(dq);
+            dq_share.add(call, dq_share.place(call, tile, step), dq);
           }
         }
         finish_products<0>();
         if constexpr (kSumsScoring) pin(scoring_sum);
         if constexpr (kSumsDv) pin(dv);
+        ring.release();
+        if constexpr (kAddsDq && kDelayDq) {
+          add_pending_dq();
+          pending = dq_share.place(call, tile, step);
+        }
       }
     }
+    if constexpr (kAddsDq && kDelayDq) add_pending_dq();
     row_ring.release();
     if constexpr (kSumsDv) store_dv(call, own, dv);
     if constexpr (kSumsScoring) store_gradient<kKeyRows>(call, own, scoring_sum);
   }
-  if constexpr (kAddsDq && kBulkAdd) bulk_wait_read<0>();
+  if constexpr (kAddsDq) bulk_wait_read<0>();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) backward_hopper(const __grid_constant__ HopperParams params) {
@@ -263,6 +300,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) backward_hopper(const 
     shared.mailbox.barriers.initialize(1, kConsumerWarps + (kKeyRows ? 2 : 1));
     shared.row_barriers.initialize(1, kConsumerWarps);
     shared.column_barriers.initialize(kKeyRows ? 1 + 32 : 1, kConsumerWarps);
+    shared.gradient_barriers.initialize(kConsumerWarps, kConsumerWarps);
     fence_async_proxy();
   }
   __syncthreads();

@@ -27,7 +27,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 template <class Stage>
-DEVICE void load_key_tiles(const Attention& call, const Tile& tile, const TensorMap& map, Stage (&stages)[kStages],
+DEVICE void load_key_tiles(const Attention& call, const Tile& tile, const RowMap& map, Stage (&stages)[kStages],
                            Ring<kStages>& ring) {
   const TensorRows keys = key_rows(tile.with_head(kv_head_of(call, tile.head)));
   KeyWalk walk(call, tile);
@@ -98,13 +98,13 @@ DEVICE void attend(const Attention& call, Shared& shared, int warp) {
   while (has_tile) {
     KeyWalk walk(call, tile);
     ForwardStrip strip(call, tile.from_row(warp * kStripRows));
-    auto take_step = [&] {
+    auto release_inputs = [&] {
       k.release();
-      const Step step = walk.next();
       if (!walk.more()) q.release();
-      return step;
     };
-    strip.weigh<true>(scores, take_step());
+    const Step first_step = walk.next();
+    release_inputs();
+    strip.weigh<true>(scores, first_step);
     RoundedFragment<kTileKeys> weights = rounded(scores);
     Fragment<kValueSize> out = {};
     auto start_out = [&] {
@@ -114,13 +114,15 @@ DEVICE void attend(const Attention& call, Shared& shared, int warp) {
 
     NO_UNROLL
     while (walk.more()) {
+      const auto step = strip.look_up<kTileKeys>(walk.next());
       k.wait_until_filled();
       turns.wait();
       start_scores();
       start_out();
       turns.pass();
       finish_products<1>(scores);
-      strip.weigh(scores, take_step());
+      release_inputs();
+      strip.weigh(scores, step);
       pin(scores);
       finish_products<0>(out);
       v.release();

@@ -55,3 +55,10 @@ DEVICE void store_matrices(void* row, const u32 (&matrices)[4]) {
                : "r"(shared_address(row)), "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
                : "memory");
 }
+
+// An 8 x 8 matrix of 16-bit values, as `load_matrices` leaves it.
+DEVICE u32 transpose_matrix(u32 pair) {
+  u32 transposed;
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(pair));
+  return transposed;
+}

@@ -1,11 +1,14 @@
 // Loads rows of one head through a tensor map, with zeros from any row on.
 //
-// The copy engine fills with zeros only outside the array, but a sequence may end anywhere inside it, and what follows
-// may be NaN. So the map has two row axes of the same stride, whose coordinates add up. The first is just one tile
-// long: starting `kRows - valid` into it leaves exactly `valid` rows inside. The second makes up the difference, from
-// a base address `kRows` rows before the array.
+// The copy engine fills with zeros only outside the map's extents, but a sequence may end anywhere inside the array,
+// and what follows may be NaN. So the map has two row axes of the same stride, whose coordinates add up. The inner one
+// is just one tile long: starting `kRows - valid` into it leaves exactly `valid` rows inside. The outer one makes up
+// the difference. That may be negative, which a coordinate cannot be, and the map's base must stay a valid address: so
+// it gets `kWrap` added, and `kWrap` steps along a third axis round the excess up to 2^64. Batch and head share the
+// last.
 #pragma once
 
+#include "generated/variant.cuh"
 #include "ptx/tma.cuh"
 #include "tile/swizzled.cuh"
 
@@ -15,32 +18,34 @@ struct TensorRows {
 
   // The tile starts at the sequence's row `first`, which may be negative. Its bytes arrive at `barrier`.
   template <class T, int kRows, int kColumns>
-  DEVICE void load(SwizzledTile<T, kRows, kColumns>& tile, const TensorMap& map, int first, Barrier& barrier) const {
-    const Coordinates at = coordinates<kRows>(first);
+  DEVICE void load(SwizzledTile<T, kRows, kColumns>& tile, const RowMap& map, int first, Barrier& barrier) const {
+    const Coordinates at = coordinates<kRows>(map, first);
     UNROLL
     for (int slab = 0; slab < tile.kSlabs; ++slab) {
-      tma_load(tile.slabs[slab], map, barrier, slab * tile.kSlabColumns, at.inner, at.outer, head, batch);
+      tma_load(tile.slabs[slab], map.map, barrier, slab * tile.kSlabColumns, at.inner, at.outer, kWrap, at.plane);
     }
   }
 
   template <class T, int kRows, int kColumns>
-  DEVICE void prefetch(const SwizzledTile<T, kRows, kColumns>& tile, const TensorMap& map, int first) const {
-    const Coordinates at = coordinates<kRows>(first);
+  DEVICE void prefetch(const SwizzledTile<T, kRows, kColumns>& tile, const RowMap& map, int first) const {
+    const Coordinates at = coordinates<kRows>(map, first);
     UNROLL
     for (int slab = 0; slab < tile.kSlabs; ++slab) {
-      tma_prefetch(map, slab * tile.kSlabColumns, at.inner, at.outer, head, batch);
+      tma_prefetch(map.map, slab * tile.kSlabColumns, at.inner, at.outer, kWrap, at.plane);
     }
   }
 
  private:
+  static constexpr int kWrap = 1 << 30;
+
   struct Coordinates {
-    int inner, outer;
+    int inner, outer, plane;
   };
 
-  // A tile that starts before the sequence hangs over the front of the first axis instead; it must end inside.
+  // A tile that starts before the sequence hangs over the front of the inner axis instead; it must end inside.
   template <int kRows>
-  DEVICE Coordinates coordinates(int first) const {
+  DEVICE Coordinates coordinates(const RowMap& map, int first) const {
     const int inner = first < 0 ? first : kRows - clamp(length - first, 0, kRows);
-    return {inner, begin + first + kRows - inner};
+    return {inner, kWrap + begin + first - inner, batch * map.batch_step + head * map.head_step};
   }
 };

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from cuflash._gpu import hopper_tiling, params, passes
+from cuflash._gpu import hopper_tiling, params, passes, row_map
 from cuflash._gpu.builder import Builder
-from cuflash._gpu.driver import TICKET_COUNTERS, Device, TensorMapLayout
+from cuflash._gpu.driver import TICKET_COUNTERS, Device
 from cuflash._gpu.schedule import schedule
 from cuflash._gpu.source import Constant
 from cuflash._gpu.strides import round_up
@@ -77,14 +77,4 @@ def _launch(
     launch = builder.launch(program, min(order.tickets, builder.device.multiprocessors), order)
     launch.bind_ticket_counter(launch.params.call.schedule)
     for tensor, rows in tile_rows.items():
-        # tile/tensor_rows.cuh explains the two row axes.
-        operand = builder.operands[tensor]
-        batch, length, heads, channels = (max(extent, 1) for extent in operand.spec.shape)
-        batch_stride, row_stride, head_stride, _ = (2 * stride for stride in operand.spec.strides)
-        layout = TensorMapLayout(
-            extents=(channels, rows, length + rows + 1, heads, batch),
-            strides=(row_stride, row_stride, head_stride, batch_stride),
-            box=(64, rows, 1, 1, 1),
-        )
-        before = operand._replace(offset=operand.offset - rows * row_stride)
-        launch.bind_tensor_map(getattr(launch.params, tensor), layout, before)
+        row_map.bind(launch, getattr(launch.params, tensor), builder.operands[tensor], rows)

@@ -29,8 +29,11 @@ class Backward(NamedTuple):
     row_stages: int
     stages: int
     early_dv: bool = True
-    dq_last: bool = False
-    bulk_add: bool = True
+    delay_dq: bool = False
+    publish_first: bool = False
+    gradient_stages: int = 2
+    turns_at: int = 0
+    looks_ahead: bool = False
     loader_registers: int = 24
     consumer_registers: int = 240
 
@@ -75,9 +78,7 @@ def backward(head_size: int, value_size: int, features: Features, deterministic:
             room -= 2 * 128 * _row_bytes(columns) + 128 * 4 * dq_columns(head_size, columns)
         row_stages = 2 if 2 * row_bytes + 2 * columns * column_bytes <= room else 1
         stages = min(3, (room - row_stages * row_bytes) // (columns * column_bytes))
-        return Backward(
-            key_rows, sums_scoring, sums_dv, adds_dq, columns, row_stages, stages, columns < 128 or not sums_scoring
-        )
+        return Backward(key_rows, sums_scoring, sums_dv, adds_dq, columns, row_stages, stages, not sums_scoring)
 
     if max(head_size, value_size) <= 128 and not deterministic:
         return [launch(True, True, True, adds_dq=True)]

@@ -77,8 +77,14 @@ class Attention(Structure):
     )
 
 
+class RowMap(Structure):
+    """See tile/tensor_rows.cuh."""
+
+    _fields_ = (("map", TensorMap), *_all(c_int32, "batch_step head_step"), ("padding", c_int32 * 14))
+
+
 class HopperParams(Structure):
-    _fields_ = (*_all(TensorMap, "q k v dout"), ("call", Attention))
+    _fields_ = (*_all(RowMap, "q k v dout"), ("call", Attention))
 
 
 class Axes(Structure):

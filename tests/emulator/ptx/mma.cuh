@@ -17,3 +17,12 @@ DEVICE void load_matrices(u32 (&matrices)[4], const void* row) {
 }
 
 DEVICE void store_matrices(void* row, const u32 (&matrices)[4]) { emulator::store_matrices(row, matrices, 4, false); }
+
+DEVICE u32 transpose_matrix(u32 pair) {
+  const int row = lane_index() / 4, first_column = lane_index() % 4 * 2;
+  auto from_row = [&](int source) {
+    return __shfl_sync(kAllLanes, pair, source * 4 + row / 2) >> row % 2 * 16 & 0xffff;
+  };
+  const u32 low = from_row(first_column);
+  return low | from_row(first_column + 1) << 16;
+}

@@ -126,6 +126,8 @@ void bulk_load(void* shared, const void* global, int bytes, void* barrier) {
 void tma_load(void* shared, const void* opaque, void* barrier, const int (&corner)[5]) {
   const auto& map = *static_cast<const TensorMap*>(opaque);
   if (map.tag != kTensorMapTag || !map.address) fail("tma_load with a tensor map that is not filled in");
+  // The hardware can fault on the base address when a box lies outside the extents.
+  check_global("tma_load's base", reinterpret_cast<const void*>(map.address), 2, 16, false);
   if (corner[0] % 8) fail("misaligned tma_load: the box starts at column %d, not on a multiple of 16 bytes", corner[0]);
   Load load{land_box, static_cast<u8*>(shared), int(kRowBytes * map.box[1] * map.box[2] * map.box[3] * map.box[4])};
   memcpy(load.map, &map, sizeof map);
