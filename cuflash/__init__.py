@@ -2,8 +2,9 @@
 
 from cuflash import reference as reference
 from cuflash._api import attention, attention_backward
+from cuflash._cache_api import append, decode, merge
 from cuflash._errors import BackendError
 from cuflash._gradients import Gradients
 
 __version__ = "0.1.0"
-__all__ = ["BackendError", "Gradients", "__version__", "attention", "attention_backward"]
+__all__ = ["BackendError", "Gradients", "__version__", "append", "attention", "attention_backward", "decode", "merge"]

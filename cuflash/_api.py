@@ -1,4 +1,4 @@
-"""The public functions. They sort their arguments into arrays and settings, and hand both to q's framework."""
+"""Attention and its gradients. Each sorts its arguments into arrays and settings, and hands both to a framework."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -199,17 +199,21 @@ def _add_visibility(
     if kv_lens is not None:
         arrays["kv_lens"] = kv_lens
     if key_range is not None:
-        start, stop = pair("key_range", key_range, "(start, stop)")
-        if start is not None:
-            arrays["range_start"] = start
-        if stop is not None:
-            arrays["range_stop"] = stop
+        add_key_range(arrays, key_range)
     if mask is not None:
         arrays["mask"] = mask
     if cu_seqlens_q is not None:
         arrays["cu_seqlens_q"] = arrays["cu_seqlens_k"] = cu_seqlens_q
     if cu_seqlens_k is not None:
         arrays["cu_seqlens_k"] = cu_seqlens_k
+
+
+def add_key_range(arrays: dict[str, Any], key_range: Sequence[Small]) -> None:
+    start, stop = pair("key_range", key_range, "(start, stop)")
+    if start is not None:
+        arrays["range_start"] = start
+    if stop is not None:
+        arrays["range_stop"] = stop
 
 
 def _add_weighting(

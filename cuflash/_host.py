@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuflash import _cpu, _gpu
-from cuflash._problem import ArraySpec, Problem
+from cuflash._problem import Append, ArraySpec
+from cuflash._validate.common import AnyProblem
 
 Views = list[NDArray[Any]]
 
@@ -19,7 +20,13 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
 
-def host_runner(problem: Problem, *, prefer_gpu: bool) -> Callable[[Views], None]:
+def written_arrays(problem: AnyProblem) -> tuple[str, ...]:
+    if isinstance(problem, Append):
+        return ("k", "v")
+    return ("dq", "dk", "dv", "dbias", "dsinks") if "dout" in problem.arrays else ("out", "lse")
+
+
+def host_runner(problem: AnyProblem, *, prefer_gpu: bool) -> Callable[[Views], None]:
     """A function of one view per array of the problem, in its axes, that fills the results."""
     if problem.backend == "cpu" or (problem.backend == "auto" and not (prefer_gpu and _gpu.usable())):
         return functools.partial(_cpu.run, problem)
@@ -29,9 +36,9 @@ def host_runner(problem: Problem, *, prefer_gpu: bool) -> Callable[[Views], None
 class _RoundTrip:
     """Uses CuPy's current device, stream and allocator, and only plain copies."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: AnyProblem) -> None:
         _gpu.device(0)  # raises BackendError, with the fix, unless there is a GPU to go to
-        self.written = {"dq", "dk", "dv", "dbias", "dsinks"} if problem.backward else {"out", "lse"}
+        self.written = written_arrays(problem)
         arrays = {name: self._staged(name, spec) for name, spec in problem.arrays.items()}
         self.problem = dataclasses.replace(problem, arrays=arrays)
         self.plans: dict[int, Any] = {}
@@ -60,7 +67,7 @@ class _RoundTrip:
             if spec.on_host:
                 values.append(view)
                 continue
-            if name in self.written:
+            if name in self.written and not isinstance(self.problem, Append):  # which leaves most of a cache alone
                 buffers[name] = cupy.empty(view.nbytes, np.uint8)
             else:
                 stored = view[(*(slice(None) if stride else slice(1) for stride in spec.strides), ...)]

@@ -23,6 +23,10 @@ class Settings(NamedTuple):
     backend: str
     return_lse: bool
     bias_grad: bool
+    operation: str = "attention"  # or "decode", "append" or "merge"
+    rotary_interleaved: bool = False
+    num_splits: int | None = None
+    batch_invariant: bool = False
 
 
 def read_settings(window: Any, *others: Any) -> Settings:
@@ -62,6 +66,10 @@ def _check(
     backend: Any,
     return_lse: Any,
     bias_grad: Any,
+    operation: str = "attention",
+    rotary_interleaved: Any = False,
+    num_splits: Any = None,
+    batch_invariant: Any = False,
 ) -> Settings:
     left, right = _window_side("left", left), _window_side("right", right)
     settings = Settings(
@@ -74,7 +82,13 @@ def _check(
         backend=_choice("backend", backend, BACKENDS),
         return_lse=_flag("return_lse", return_lse),
         bias_grad=_flag("bias_grad", bias_grad),
+        operation=operation,
+        rotary_interleaved=_flag("rotary_interleaved", rotary_interleaved),
+        num_splits=_splits(num_splits),
+        batch_invariant=_flag("batch_invariant", batch_invariant),
     )
+    if settings.batch_invariant and num_splits is not None:
+        raise ValueError(f"batch_invariant=True fixes the splits itself, so num_splits must be None, got {num_splits}")
     if settings.softcap is not None and settings.softcap <= 0:
         raise ValueError(f"softcap must be above 0, or None for no cap, got {softcap}")
     if not 0 <= settings.dropout < 1:
@@ -106,6 +120,16 @@ def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
         error = ValueError if isinstance(value, str) else TypeError
         raise error(f"{name} must be one of {', '.join(map(repr, choices))}, got {show(value)}")
     return str(value)
+
+
+def _splits(value: Any) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"num_splits must be an int or None, got {show(value)}")
+    if int(value) < 1:
+        raise ValueError(f"num_splits must be at least 1, or None to have it chosen, got {value}")
+    return int(value)
 
 
 def _window_side(side: str, value: Any) -> int | None:

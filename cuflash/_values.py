@@ -1,5 +1,6 @@
-"""The checks that every call repeats, because they depend on values and addresses rather than shapes."""
+"""Small options on the host, and where arrays lie in memory."""
 
+import functools
 import numbers
 import os
 from types import SimpleNamespace
@@ -8,24 +9,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cuflash._problem import ITEM_BYTES, ArraySpec, Problem
+from cuflash._problem import ITEM_BYTES, ArraySpec
 from cuflash._settings import show
 from cuflash._validate import label
 
-LENGTHS = ("q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_k")
+LENGTHS = ("q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", "cache_lens", "start", "cu_seqlens")
 POSITIONS = ("q_offset", "range_start", "range_stop")
+TABLES = ("block_table", "positions")
 # The options that may live on the host whatever q's device is, and their dtype there.
 SMALL_OPTIONS = {
-    **dict.fromkeys((*LENGTHS, *POSITIONS, "seed"), "int64"),
-    "alibi_slopes": "float64",
-    "sinks": "float64",
+    **dict.fromkeys((*LENGTHS, *POSITIONS, *TABLES, "seed"), "int64"),
+    **dict.fromkeys(("alibi_slopes", "sinks", "k_scale", "v_scale"), "float64"),
 }
+_ANY_ADDRESS = 1 << 60
 
 
 def host_values(name: str, value: Any) -> NDArray[Any]:
     """A compact copy of a small option that came as a number, a list or a NumPy array."""
     dtype = SMALL_OPTIONS[name]
-    if type(value) is int and abs(value) < 2**63:
+    if (type(value) is int and abs(value) < 2**63) or (type(value) is float and dtype == "float64"):
         return np.array(value, dtype)
     if name == "seed" and isinstance(value, numbers.Integral) and not isinstance(value, bool):
         value = np.uint64(int(value) % 2**64)
@@ -49,25 +51,14 @@ def checks_device_values() -> bool:
     return os.environ.get("CUFLASH_CHECK", "0") not in ("", "0")
 
 
-def check_lengths(name: str, values: NDArray[Any], problem: Problem) -> None:
-    """`name` is one of `LENGTHS`."""
-    limit, rows = (problem.q_length, "q") if name in ("q_lens", "cu_seqlens_q") else (problem.kv_length, "k")
-    entries = values.ravel().tolist()
-    if entries and not 0 <= min(entries) <= max(entries) <= limit:
-        wrong = min(entries) if min(entries) < 0 else max(entries)
-        raise ValueError(f"{name} must lie between 0 and {rows}'s length, {limit}; got {wrong}")
-    if name.startswith("cu_") and entries != sorted(entries):
-        raise ValueError(f"{name} must hold offsets that never decrease, such as [0, 3, 8]; got {show(entries)}")
-
-
-def check_distinct_elements(out: ArraySpec) -> None:
-    """Refuses an `out` that may hold two elements at one address, as a broadcast view does."""
+def check_distinct_elements(name: str, out: ArraySpec) -> None:
+    """Refuses to write to an array that may hold two elements at one address, as a broadcast view does."""
     if 0 in out.shape:
         return
     reach = 0
     for stride, size in sorted((abs(stride), size) for stride, size in zip(out.strides, out.shape, strict=True)):
         if size > 1 and stride <= reach:
-            raise ValueError(f"out must not overlap itself, got shape {out.shape} with strides {out.strides}")
+            raise ValueError(f"{name} must not overlap itself, got shape {out.shape} with strides {out.strides}")
         reach += stride * (size - 1)
 
 
@@ -78,10 +69,11 @@ def extent(spec: ArraySpec) -> tuple[int, int]:
     return (0, 0) if 0 in spec.shape else (low * ITEM_BYTES[spec.dtype], high * ITEM_BYTES[spec.dtype])
 
 
-def share_memory(first: ArraySpec, first_address: int, second: ArraySpec, second_address: int) -> bool:
+@functools.lru_cache(maxsize=1024)
+def share_memory(first: ArraySpec, second: ArraySpec, distance: int) -> bool:
     """Exact, so that interleaved slices of one buffer pass. No memory is read: it may be a GPU's."""
     try:
-        views = view_at(first_address, first), view_at(second_address, second)
+        views = view_at(_ANY_ADDRESS, first), view_at(_ANY_ADDRESS + distance, second)
         return bool(np.shares_memory(*views, max_work=100_000))  # type: ignore[arg-type, unused-ignore]
     except np.exceptions.TooHardError:
         return True

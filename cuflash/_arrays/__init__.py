@@ -17,7 +17,10 @@ class Framework(Protocol):
     name: str
 
     def call(self, arrays: Arrays, settings: Settings) -> Arrays:
-        """The results of a forward pass, or of a backward pass if `arrays` has `dout`. It may change the dict."""
+        """The results of `settings.operation`; of its backward pass if `arrays` has `dout`. It may change the dict.
+
+        The first of `arrays` is this framework's own, and tells the device.
+        """
 
     def host_option(self, array: Any) -> NDArray[Any] | None:
         """The values of an array, if it is a constant in host memory."""
@@ -28,14 +31,14 @@ _by_type: dict[type, Framework] = {}
 
 
 def register(array_type: type, framework: Framework) -> None:
-    """Hands calls whose q has exactly this type to `framework`."""
+    """Hands calls whose first array has exactly this type to `framework`."""
     _by_type[array_type] = framework
 
 
-def framework_of(q: Any) -> Framework:
-    framework = _by_type.get(type(q)) or find(q)
+def framework_of(first: Any, name: str = "q") -> Framework:
+    framework = _by_type.get(type(first)) or find(first)
     if framework is None:
-        raise TypeError(f"q must be a CuPy, NumPy, torch, JAX or other DLPack array, got {show(q)}")
+        raise TypeError(f"{name} must be a CuPy, NumPy, torch, JAX or other DLPack array, got {show(first)}")
     return framework
 
 
@@ -49,21 +52,25 @@ def find(value: Any) -> Framework | None:
     return _load("dlpack") if hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__") else None
 
 
-def foreign_option(name: str, value: Any, framework: Framework) -> NDArray[Any]:
-    """An argument that is no array of q's framework and device. Only a small option on the host may be that."""
+def foreign_option(name: str, value: Any, framework: Framework, arrays: Arrays) -> NDArray[Any]:
+    """An argument that is no array of the call's framework and device. Only a small option on the host may be that."""
     other = None if type(value) in (int, list) else find(value)
     if name not in SMALL_OPTIONS:
         got = f"a {other.name} array; frameworks cannot be mixed" if other else show(value)
-        raise TypeError(f"{name} must be a {framework.name} array, as q is, got {got}")
+        raise TypeError(f"{label(name)} must be a {framework.name} array, as {_first(arrays)} is, got {got}")
     if other is None:
         return host_values(name, value)
     values = other.host_option(value)
     if values is None:
         raise TypeError(
-            f"{label(name)} must be a {framework.name} array on q's device, or a constant on the host; got a "
-            f"{other.name} array that is on another device or is being differentiated"
+            f"{label(name)} must be a {framework.name} array on {_first(arrays)}'s device, or a constant on the "
+            f"host; got a {other.name} array that is on another device or is being differentiated"
         )
     return host_values(name, values)
+
+
+def _first(arrays: Arrays) -> str:
+    return label(next(iter(arrays)))
 
 
 def _load(module: str) -> Framework:

@@ -20,7 +20,7 @@ class Adapter(ABC):
 
     name: str
     array_type: type
-    prefers_gpu = False  # whether backend="auto" sends arrays in host memory to a GPU
+    prefers_gpu = False  # whether backend="auto" sends attention on host memory to a GPU
     mirrors_strides = False  # whether gradients are laid out like their inputs; otherwise results are compact
 
     def call(self, arrays: Arrays, settings: Settings) -> Arrays:
@@ -30,13 +30,12 @@ class Adapter(ABC):
     def adopt(self, arrays: Arrays) -> None:
         """Leaves only this framework's arrays, and the host values of small options."""
         native = self.array_type
-        if len(arrays) == 3 and type(arrays["k"]) is type(arrays["v"]) is native:
+        if len(arrays) == 3 and type(arrays.get("k")) is type(arrays.get("v")) is native:
             return
+        on_gpu = self.on_gpu(next(iter(arrays.values())))
         for name, value in arrays.items():
-            if not isinstance(value, native) or (
-                name in SMALL_OPTIONS and not self.on_gpu(value) and self.on_gpu(arrays["q"])
-            ):
-                arrays[name] = foreign_option(name, value, self)
+            if not isinstance(value, native) or (on_gpu and name in SMALL_OPTIONS and not self.on_gpu(value)):
+                arrays[name] = foreign_option(name, value, self, arrays)
 
     def host_option(self, array: Any) -> NDArray[Any] | None:
         return None if self.on_gpu(array) else self.to_host(array)
@@ -63,8 +62,8 @@ class Adapter(ABC):
     def to_host(self, array: Any) -> NDArray[Any]:
         """A view of an array on the CPU; a copy of one on a GPU."""
 
-    def will_write(self, out: Any) -> None:  # noqa: B027
-        """Called before the caller's `out` is overwritten."""
+    def will_write(self, name: str, array: Any) -> None:  # noqa: B027
+        """Called before the caller's `out` or cache is written to."""
 
     # The rest concerns only arrays on a GPU.
 

@@ -26,7 +26,7 @@ class DLPackFramework:
         views = {
             name: _view(name, value, writes=name == "out" and "dout" not in arrays)
             if find(value) is self
-            else self._neighbour(name, value)
+            else self._neighbour(name, value, arrays)
             for name, value in arrays.items()
         }
         results = framework_of(views["q"]).call(views, settings)
@@ -38,10 +38,10 @@ class DLPackFramework:
         on_host = array.__dlpack_device__()[0] in _capsule.HOST_DEVICES
         return np.asarray(_view("an option", array, writes=False)) if on_host else None
 
-    def _neighbour(self, name: str, value: Any) -> Any:
+    def _neighbour(self, name: str, value: Any, arrays: Arrays) -> Any:
         """A producer with no namespace gets NumPy or CuPy results, so it may hand those back."""
         framework = find(value)
-        return value if framework and framework.name in ("NumPy", "CuPy") else foreign_option(name, value, self)
+        return value if framework and framework.name in ("NumPy", "CuPy") else foreign_option(name, value, self, arrays)
 
     def _hold_until_done(self, views: Arrays) -> None:
         """The producer's allocator knows nothing of CuPy's stream, so its memory is let go only after the kernels."""

@@ -9,11 +9,11 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from numpy.typing import NDArray
 
-from cuflash import _values
+from cuflash import _checks, _values
 from cuflash._arrays import Arrays, _xla, foreign_option
-from cuflash._problem import Problem
 from cuflash._settings import Settings
-from cuflash._validate import IN_LAYOUT, Validated
+from cuflash._validate import Validated
+from cuflash._validate.common import IN_LAYOUT
 
 
 class JaxFramework:
@@ -25,23 +25,19 @@ class JaxFramework:
         for name, value in arrays.items():
             # NumPy constants are how JAX programs usually hold a fixed mask.
             if not isinstance(value, jax.Array) and not (name in ("mask", "bias") and isinstance(value, np.ndarray)):
-                arrays[name] = foreign_option(name, value, self)
+                arrays[name] = foreign_option(name, value, self, arrays)
         seed = arrays.get("seed")
         if seed is not None and _is_key(seed):
             arrays["seed"] = jax.ShapeDtypeStruct(seed.shape if _is_typed_key(seed) else (), np.int64)
-        problem = _xla.validate_shapes(arrays, settings).problem
+        validated = _xla.validate_shapes(arrays, settings)
         if seed is not None:
             arrays["seed"] = _seed_words(seed)
-        for name in _values.LENGTHS:
-            if name in arrays:
-                _check_lengths(name, arrays[name], problem)
+        _check_values(arrays, validated)
         results: Arrays = _call({name: _narrow(name, array) for name, array in arrays.items()}, settings)
         return results
 
     def host_option(self, array: Any) -> NDArray[Any] | None:
-        if isinstance(array, jax.core.Tracer) or _is_typed_key(array):
-            return None
-        return np.asarray(array) if all(device.platform == "cpu" for device in array.devices()) else None
+        return np.asarray(array) if _on_host(array) and not _is_typed_key(array) else None
 
 
 FRAMEWORK = JaxFramework()
@@ -77,14 +73,23 @@ def _narrow(name: str, array: Any) -> Any:
     return np.where(np.isinf(array), array, np.clip(array, limits.min, limits.max)).astype(limits.dtype)
 
 
-def _check_lengths(name: str, lengths: Any, problem: Problem) -> None:
-    if isinstance(lengths, jax.core.Tracer):
-        if _values.checks_device_values():
-            jax.debug.callback(lambda values: _values.check_lengths(name, np.asarray(values), problem), lengths)
-    elif (
-        isinstance(lengths, np.ndarray) or _values.checks_device_values() or FRAMEWORK.host_option(lengths) is not None
-    ):
-        _values.check_lengths(name, np.asarray(lengths), problem)
+def _check_values(arrays: Arrays, validated: Validated) -> None:
+    checked = {name: arrays[name] for name in _checks.checked_names(validated)}
+    strict = _values.checks_device_values()
+
+    def check(known: Arrays) -> None:
+        _checks.check_values({name: np.asarray(array) for name, array in known.items()}, validated, strict=strict)
+
+    if not strict:
+        check({name: x for name, x in checked.items() if isinstance(x, np.ndarray) or _on_host(x)})
+    elif any(isinstance(array, jax.core.Tracer) for array in checked.values()):
+        jax.debug.callback(check, {name: _narrow(name, array) for name, array in checked.items()})
+    else:
+        check(checked)
+
+
+def _on_host(array: Any) -> bool:
+    return not isinstance(array, jax.core.Tracer) and all(device.platform == "cpu" for device in array.devices())
 
 
 @functools.partial(jax.jit, static_argnums=1)

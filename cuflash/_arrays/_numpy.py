@@ -42,9 +42,9 @@ class NumPyAdapter(Adapter):
             raise TypeError("a NumPy masked array would lose its mask; give a plain array, and hide keys with mask=")
         return np.asarray(array)
 
-    def will_write(self, out: Any) -> None:
-        if not out.flags.writeable:
-            raise ValueError("out must be writeable, got a read-only array")
+    def will_write(self, name: str, array: Any) -> None:
+        if not array.flags.writeable:
+            raise ValueError(f"{name} must be writeable, got a read-only array")
 
 
 FRAMEWORK = NumPyAdapter()

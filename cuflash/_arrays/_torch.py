@@ -103,9 +103,9 @@ class TorchAdapter(Adapter):
     def assign(self, array: Any, values: NDArray[Any]) -> None:
         array.detach().copy_(torch.from_numpy(values.view(f"i{values.itemsize}")).view(array.dtype))
 
-    def will_write(self, out: Any) -> None:
-        if not out.is_inference():
-            torch.autograd.graph.increment_version(out)
+    def will_write(self, name: str, array: Any) -> None:
+        if not array.is_inference():
+            torch.autograd.graph.increment_version(array)
 
 
 FRAMEWORK = TorchAdapter()

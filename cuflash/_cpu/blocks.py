@@ -5,13 +5,13 @@ on together. Gathering also makes dense, padded and packed batches look alike to
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cuflash._problem import Problem
+from cuflash._problem import Decode, Problem
 
 Array = NDArray[Any]
 
@@ -26,19 +26,20 @@ FAR = 1 << 60  # beyond any position, and safe to add to one
 class Call:
     """A problem's arrays, with at least one batch axis, and where each of its sequences lies."""
 
-    def __init__(self, problem: Problem, values: Sequence[Array]) -> None:
+    def __init__(self, problem: Problem, arrays: Mapping[str, Array]) -> None:
         self.problem = problem
         self.dtype = np.dtype(np.float64 if problem.dtype == "float64" else np.float32)
-        self.arrays = {
-            name: value[None] if name in _PER_BATCH and not problem.batch_shape else value
-            for name, value in zip(problem.arrays, values, strict=True)
-        }
+        self.cached = isinstance(problem, Decode)
+        unbatched = set() if problem.batch_shape else _PER_BATCH - {"k", "v"} if self.cached else _PER_BATCH
+        self.arrays = {name: array[None] if name in unbatched else array for name, array in arrays.items()}
         self.count = math.prod(problem.sequence_shape)
         self.q_starts, q_sizes = self._extents("cu_seqlens_q", problem.q_length)
         self.k_starts, k_sizes = self._extents("cu_seqlens_k", problem.kv_length)
         self.q_lens = self._per_sequence("q_lens", q_sizes).clip(0, q_sizes)
         self.kv_lens = self._per_sequence("kv_lens", k_sizes).clip(0, k_sizes)
-        self.q_offsets = self._per_sequence("q_offset", k_sizes - q_sizes).clip(-FAR, FAR)
+        self.q_offsets = self._per_sequence("q_offset", (self.kv_lens if self.cached else k_sizes) - q_sizes).clip(
+            -FAR, FAR
+        )
 
     def blocks(self) -> Iterator["Block"]:
         """Every sequence and head that has a query, longest first so that neighbours need little padding."""
@@ -57,6 +58,8 @@ class Call:
             heads, count = min(fitting, problem.kv_heads), max(fitting // problem.kv_heads, 1)
             much_longer = np.flatnonzero(q_lens[done : done + count] > max(2 * q_len, 16))
             count = int(much_longer[0]) if len(much_longer) else count
+            if isinstance(problem, Decode) and problem.batch_invariant:
+                count = 1  # A neighbour's padding would change the order of the sums.
             for first in range(0, problem.kv_heads, heads):
                 last = min(first + heads, problem.kv_heads)
                 sequences = order[done : done + count]
@@ -64,7 +67,7 @@ class Call:
             done += count
 
     def _extents(self, name: str, length: int) -> tuple[Array, Array]:
-        if not self.problem.packed:
+        if name not in self.arrays:
             return np.zeros(self.count, np.int64), np.full(self.count, length, np.int64)
         edges = self.arrays[name].astype(np.int64).clip(0, length)
         return edges[:-1], np.diff(edges).clip(0, None)

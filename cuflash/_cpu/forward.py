@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from cuflash._cpu import cache
 from cuflash._cpu.blocks import Array, Block, Call, Rows, as_channel
 from cuflash._cpu.tiles import sinks, tiles
 
@@ -13,8 +14,11 @@ def forward(call: Call) -> None:
     if "lse" in arrays:
         arrays["lse"][...] = arrays["sinks"][:, None] if "sinks" in arrays else -np.inf
     for block in call.blocks():
-        keys = block.keys()
-        k, v = keys.load(arrays["k"], call.dtype), keys.load(arrays["v"], call.dtype)
+        if call.cached:
+            k, v = cache.load(block, "k"), cache.load(block, "v")
+        else:
+            keys = block.keys()
+            k, v = keys.load(arrays["k"], call.dtype), keys.load(arrays["v"], call.dtype)
         for queries in block.queries():
             out, lse = _attend(block, queries, k, v)
             queries.store(arrays["out"], out)

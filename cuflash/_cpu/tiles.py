@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuflash import _dropout
+from cuflash._cpu import cache
 from cuflash._cpu.blocks import FAR, KEY_TILE, Array, Block, Rows
 
 _HIDING_BIAS = -1e8
@@ -33,7 +34,8 @@ def tiles(block: Block, queries: Rows, scaled_q: Array, k: Array) -> Iterator[Ti
         if not (seeing & (start < keys.stop) & (stop > keys.start)).any():
             continue
         bias = _dense(block, "bias", queries, keys)
-        hidden = _hidden(start, stop, keys, _dense(block, "mask", queries, keys), bias)
+        mask = cache.visible(block, queries, keys) if call.cached else _dense(block, "mask", queries, keys)
+        hidden = _hidden(start, stop, keys, mask, bias)
         if hidden.all():
             continue
         scores = block.product(scaled_q, k[:, :, keys].swapaxes(-1, -2))

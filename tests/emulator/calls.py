@@ -7,7 +7,7 @@ import numpy as np
 import cuflash
 from cuflash import _arrays, _gpu
 from cuflash._arrays._numpy import NumPyAdapter
-from cuflash._host import numpy_dtype
+from cuflash._host import numpy_dtype, written_arrays
 
 from .device import EmulatedDevice, allocate, empty, upload
 
@@ -29,7 +29,7 @@ def attention_backward(*arrays, device=None, **options):
 def run(problem, views, device=None):
     """Like `cuflash._cpu.run`."""
     plan = _gpu.plan(problem, device or default_device())
-    written = ("dq", "dk", "dv", "dbias", "dsinks") if problem.backward else ("out", "lse")
+    written = written_arrays(problem)
     specs, views = problem.arrays, dict(zip(problem.arrays, views, strict=True))
     copies = {name: upload(view, writable=name in written) for name, view in views.items() if not specs[name].on_host}
     workspace = allocate(plan.workspace_bytes)

@@ -14,6 +14,7 @@ import numpy as np
 
 import cuflash
 from cuflash import _cpu, _gpu, _values
+from cuflash._host import written_arrays
 from cuflash._problem import ArraySpec
 from cuflash._validate import validate
 from support import accuracy
@@ -48,6 +49,16 @@ class Backend:
     def attention_backward(self, *arrays, **options):
         return self._call(cuflash.attention_backward, arrays, options | {"backend": self.family})
 
+    def decode(self, *arrays, **options):
+        return self._call(cuflash.decode, arrays, options | {"backend": self.family})
+
+    def append(self, *arrays, **options):
+        """Changes the NumPy caches."""
+        self._call(cuflash.append, arrays, options | {"backend": self.family})
+
+    def merge(self, outs, lses, **options):
+        return self._call(cuflash.merge, (tuple(outs), tuple(lses)), options | {"backend": self.family})
+
     def results(self, *arrays, **options):
         return accuracy.results(self.attention, self.attention_backward, *arrays, **options)
 
@@ -64,11 +75,13 @@ class CuPyBackend(Backend):
     def _call(self, function, arrays, options):
         import cupy
 
-        arrays, copies = to_cupy(arrays), {name: to_cupy(value) for name, value in options.items()}
+        moved, copies = to_cupy(arrays), {name: to_cupy(value) for name, value in options.items()}
         with cupy.cuda.using_allocator(_allocate_poisoned):
-            result = function(*arrays, **copies)
+            result = function(*moved, **copies)
+        if function is cuflash.append:
+            return _copy_back(moved[:2], arrays[:2])
         if "out" in options:
-            _copy_back(copies["out"], options["out"])
+            _copy_back([copies["out"]], [options["out"]])
         return to_numpy(result)
 
 
@@ -79,7 +92,7 @@ class Direct(Backend):
     """
 
     def _call(self, function, arrays, options):
-        with mock.patch("cuflash._api.framework_of", lambda q: self):
+        with mock.patch(f"{function.__module__}.framework_of", lambda *first: self):
             return function(*arrays, **options)
 
     def call(self, arrays, settings):
@@ -87,7 +100,7 @@ class Direct(Backend):
         arrays = {name: _values.host_values(name, x) if name in on_host else x for name, x in arrays.items()}
         validated = validate({name: _spec(x, name in on_host) for name, x in arrays.items()}, settings)
         results = {name: poisoned(spec.shape, dtype_named(spec.dtype)) for name, spec in validated.results.items()}
-        self.execute(validated.problem, [validated.canonical(name, x) for name, x in (arrays | results).items()])
+        self.execute(validated.problem, validated.views(arrays | results))
         return arrays | results if "dout" not in arrays else results
 
     def execute(self, problem, views):
@@ -117,10 +130,8 @@ class OlderCard(Direct):
         values = [copy if spec.on_host else copy.data.ptr for spec, copy in zip(specs, copies, strict=True)]
         workspace = _allocate_poisoned(plan.workspace_bytes)
         plan.launch(values, workspace.ptr, 0)
-        written = ("dq", "dk", "dv", "dbias", "dsinks") if problem.backward else ("out", "lse")
-        for name, view, copy in zip(problem.arrays, views, copies, strict=True):
-            if name in written:
-                _copy_back(copy, view)
+        written = [index for index, name in enumerate(problem.arrays) if name in written_arrays(problem)]
+        _copy_back([copies[index] for index in written], [views[index] for index in written])
 
 
 class Emulated(Direct):
@@ -178,11 +189,18 @@ def to_numpy(value):
     return None if value is None else value.view(f"u{value.itemsize}").get().view(value.dtype)
 
 
-def _copy_back(copy, array):
-    """The whole span again, so that a write between the elements shows."""
-    if array.size:
-        low, high = _values.extent(_spec(array))
-        (copy.data + low).copy_to_host(ctypes.c_void_p(array.ctypes.data + low), high - low)
+def _copy_back(copies, arrays):
+    """Every byte that changed in the arrays' spans, so that a write between the elements shows. Spans may overlap."""
+    changes = []
+    for copy, array in zip(copies, arrays, strict=True):
+        if array.size:
+            low, high = _values.extent(_spec(array))
+            span = _values.view_at(array.ctypes.data + low, ArraySpec.compact((high - low,), "uint8"), readonly=False)
+            after = np.empty_like(span)
+            (copy.data + low).copy_to_host(ctypes.c_void_p(after.ctypes.data), high - low)
+            changes.append((span, after, after != span))
+    for span, after, changed in changes:
+        np.copyto(span, after, where=changed)
 
 
 def _allocate_poisoned(size):
