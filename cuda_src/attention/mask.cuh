@@ -25,12 +25,13 @@ class Mask {
         visible_[half] = columns_in_window<false>(call, strip.sequence, query);
         if (kHasRange && queries_ > 0) visible_[half] = visible_[half].within(ranges_[query]);
       }
+      visible_[half] = {kHasStart ? visible_[half].start - column_of(0) : 0, visible_[half].stop - column_of(0)};
     }
   }
 
   template <int kColumns>
   DEVICE void apply(Fragment<kColumns>& scores, Step step) const {
-    const Interval columns = {step.first_column, step.first_column + kColumns};
+    const Interval columns = {step.first_column, step.first_column + kColumns - 6};  // this lane's first to last
     if (__any_sync(kAllLanes, !visible_[0].covers(columns) || !visible_[1].covers(columns))) {
       hide_outside_intervals(scores, step.first_column);
     }
@@ -42,6 +43,8 @@ class Mask {
   }
 
  private:
+  static constexpr bool kHasStart = kKeyRows || kHasWindowLeft || kHasRange;
+
   // One bit a slot costs one instruction a score, however many sides the interval has.
   template <int kColumns>
   DEVICE void hide_outside_intervals(Fragment<kColumns>& scores, int first_column) const {
@@ -51,7 +54,7 @@ class Mask {
       UNROLL
       for (int half = 0; half < 2; ++half) {
         bits[half] = slots_before(visible_[half].stop - first_column - first);
-        if (kKeyRows || kHasWindowLeft || kHasRange) {
+        if (kHasStart) {
           bits[half] &= ~slots_before(visible_[half].start - first_column - first);
         }
       }
@@ -61,9 +64,9 @@ class Mask {
     }
   }
 
-  // A bit for each of this lane's first 32 slots whose column is less than `column`.
+  // A bit for each of this lane's first 32 slots that lies less than `column` after its first.
   static DEVICE u32 slots_before(int column) {
-    const int ahead = max(column - column_of(0), 0), count = ahead / 8 * 2 + min(ahead % 8, 2);
+    const int ahead = max(column, 0), count = ahead / 8 * 2 + min(ahead % 8, 2);
     return count >= 32 ? ~0u : (1u << count) - 1;
   }
 
@@ -78,7 +81,7 @@ class Mask {
     return visible;
   }
 
-  Interval visible_[2];
+  Interval visible_[2];  // less this lane's first column
   Plane<kKeyRows, MaskElement> dense_;
   const Interval* ranges_;
   int queries_, rows_[2];

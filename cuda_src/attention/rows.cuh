@@ -1,11 +1,13 @@
 // Where a sequence's rows lie, for kernels that compute their own addresses.
 #pragma once
 
-#include "attention/sequence.cuh"
+#include "attention/walk.cuh"
 #include "tile/global_rows.cuh"
 
-DEVICE GlobalRows rows_in(const Tensor& tensor, const Sequence& sequence, const Side& side, int head) {
-  return {row_pointer(tensor, sequence.batch(), head, side.begin), tensor.row_stride, side.length, tensor.channels};
+// Unless some channels are missing from `size`, their checks are compiled out.
+DEVICE GlobalRows rows_in(const Tensor& tensor, int size, const Sequence& sequence, const Side& side, int head) {
+  return {row_pointer(tensor, sequence.batch(), head, side.begin), int(tensor.row_stride * sizeof(Element)),
+          side.length, kLacksChannels ? tensor.channels : size};
 }
 
 // The queries or the keys of one head: q and dout, or k and v.
@@ -16,12 +18,27 @@ struct HeadRows {
 template <bool kKeys>
 DEVICE HeadRows head_rows(const Attention& call, const Sequence& sequence, int head) {
   const Side& side = sequence.row_side<kKeys>();
-  return {rows_in(kKeys ? call.k : call.q, sequence, side, head),
-          rows_in(kKeys ? call.v : call.dout, sequence, side, head)};
+  return {rows_in(kKeys ? call.k : call.q, kHeadSize, sequence, side, head),
+          rows_in(kKeys ? call.v : call.dout, kValueSize, sequence, side, head)};
 }
 
 // The columns that a tile is multiplied with. The tile's head is a query head.
 template <bool kKeyRows>
 DEVICE HeadRows columns_for(const Attention& call, const Tile& tile) {
   return head_rows<!kKeyRows>(call, tile.sequence, kKeyRows ? tile.head : kv_head_of(call, tile.head));
+}
+
+// After the last step comes one past every length. Loading it reads nothing, and is cheaper than a branch.
+template <class ColumnWalk>
+DEVICE Step next_or_outside(ColumnWalk& walk) {
+  return walk.more() ? walk.next() : Step{kLargestOffset, false};
+}
+
+// The same tile. The shuffles tell the compiler that the warp agrees on it, so that it stays in uniform registers.
+DEVICE Tile uniform(Tile tile) {
+  auto agree = [](auto&... values) { ((values = __shfl_sync(kAllLanes, values, 0)), ...); };
+  Side &queries = tile.sequence.queries, &keys = tile.sequence.keys;
+  agree(tile.head, tile.first_row, tile.sequence.index, tile.sequence.offset, queries.length, keys.length);
+  if constexpr (kPacked) agree(queries.begin, queries.rows, keys.begin, keys.rows);
+  return tile;
 }

@@ -48,18 +48,17 @@ struct Shared {
   Tiles<kTileColumns, kScoringShare * kTeamWarps, kDvShare * kTeamWarps> columns[kStages];
   Maybe<kInTeams && kKeyRows, Exchange<kTileRows, kTileColumns>[1]> weights;
   Maybe<kInTeams || kAddsDq, Exchange<kTileRows, kTileColumns>[1]> gradients;
-  alignas(8) float statistics[kStages][2][kTileColumns];  // the columns' shifts, and their deltas
+  alignas(8) float statistics[kStages][2][kThreads / 2];  // the columns' shifts, and their deltas
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-// Queries past the length get zeros. The mask hides them.
-DEVICE void start_copying_statistics(float (&stage)[2][kTileColumns], const Attention& call, const Tile& tile,
+// Queries past the length get zeros. The mask hides them. Every thread copies a float, which spares a branch.
+DEVICE void start_copying_statistics(float (&stage)[2][kThreads / 2], const Attention& call, const Tile& tile,
                                      int first) {
   static_assert(2 * kTileColumns <= kThreads);
-  const int column = threadIdx.x / 2, which = threadIdx.x % 2;
-  if (column >= kTileColumns) return;
-  const float* source = reinterpret_cast<const float*>(statistics_of(call, tile) + first) + threadIdx.x;
-  cp_async<4>(&stage[which][column], source, first + column < tile.sequence.queries.length);
+  const u32 column = first + threadIdx.x / 2;
+  const float* source = reinterpret_cast<const float*>(statistics_of(call, tile) + column) + threadIdx.x % 2;
+  cp_async<4>(&stage[threadIdx.x % 2][threadIdx.x / 2], source, column < tile.sequence.queries.length);
 }
 
 DEVICE void add_to_dq(const Attention& call, Shared& shared, const Tile& tile, Step step, u32 warp) {
@@ -84,7 +83,7 @@ DEVICE void add_to_dq(const Attention& call, Shared& shared, const Tile& tile, S
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     backward_portable(const __grid_constant__ Attention call) {
   Shared& shared = shared_memory<Shared>();
-  const Tile own = locate<kKeyRows, kTileRows>(call, blockIdx.x);
+  const Tile own = uniform(locate<kKeyRows, kTileRows>(call, blockIdx.x));
   if (!has_rows<kKeyRows>(own)) return;
   shared.rows.start_copy(head_rows<kKeyRows>(call, own.sequence, own.head), own.first_row);
 
@@ -111,8 +110,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     bool more;
     auto ask_for_next = [&](int free_stage) {
       more = walk.more();
-      if (!more) return;
-      next = walk.next();
+      next = next_or_outside(walk);
       shared.columns[free_stage].start_copy(source, next.first_column);
       if constexpr (kKeyRows) start_copying_statistics(shared.statistics[free_stage], call, tile, next.first_column);
     };
@@ -129,12 +127,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
         return (*reinterpret_cast<const Vector<float, 2>*>(pair))[slot % 2];
       };
       finish_block_copies();
-      if constexpr (kStages == 2) ask_for_next(stage ^ 1);
 
       // The mask's branches come first, so that the exponentials can run between the next products.
       Array<Fragment<kWarpColumns>, kStrips> scores = {}, gradients = {}, weights;
       add_product<kHeadSize>(scores, rows_of<kLeft>(shared.rows.scoring, first_row),
                              rows_of<kRight>(columns.scoring, first_column));
+      if constexpr (kStages == 2) ask_for_next(stage ^ 1);
       UNROLL
       for (int strip = 0; strip < kStrips; ++strip) strips[strip].hide(scores[strip], own_step);
       UNROLL
@@ -171,11 +169,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       if constexpr (kStages == 1) ask_for_next(0);
       if constexpr (kAddsDq) add_to_dq(call, shared, tile, step, warp);
     }
+    // The zeros for the step after the last must land before the next head's columns are asked for.
+    finish_own_copies();
   }
 
-  // With nothing visible, no step has waited for the rows.
-  cp_async_commit();
-  cp_async_wait<0>();
   UNROLL
   for (int index = 0; index < kStrips; ++index) {
     const Tile strip = own.from_row(first_row + index * kStripRows);

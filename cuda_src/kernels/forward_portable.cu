@@ -34,8 +34,7 @@ DEVICE void attend(const Attention& call, Shared& shared, const Tile& tile, int 
   bool more;
   auto ask_for_next = [&](int stage) {
     more = walk.more();
-    if (!more) return;
-    next = walk.next();
+    next = next_or_outside(walk);
     keys.scoring.copy_to(shared.k[stage], next.first_column);
     if constexpr (kStages == 2) values.copy_to(shared.v[stage], next.first_column);
   };
@@ -90,7 +89,7 @@ DEVICE void attend(const Attention& call, Shared& shared, const Tile& tile, int 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     forward_portable(const __grid_constant__ Attention call) {
   Shared& shared = shared_memory<Shared>();
-  const Tile tile = locate<false, kTileQueries>(call, blockIdx.x);
+  const Tile tile = uniform(locate<false, kTileQueries>(call, blockIdx.x));
   if (!has_rows<false>(tile)) return;
   head_rows<false>(call, tile.sequence, tile.head).scoring.copy_to(shared.q, tile.first_row);
   NO_UNROLL

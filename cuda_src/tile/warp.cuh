@@ -28,9 +28,12 @@ DEVICE auto array_of(Make make, Made... made) {
 // sums += left right, a sum of `kDepth` terms. Each operand of `right` serves all strips.
 template <int kDepth, int kColumns, int kCount, class Left, class Right>
 DEVICE void add_product(Array<Fragment<kColumns>, kCount>& sums, Left left, Right right) {
-  constexpr int kSteps = 16 / kOperandDepth;
+  // The same terms of every slab follow each other, because they share the registers of their addresses.
+  constexpr int kSteps = 16 / kOperandDepth, kBytes = kDepth * sizeof(Element),
+                kSlabs = kBytes % 128 ? 1 : kBytes / 128;
   UNROLL
-  for (int first = 0; first < kDepth / kOperandDepth; first += kSteps) {
+  for (int turn = 0; turn < kDepth / 16; ++turn) {
+    const int first = (turn % kSlabs * (kDepth / 16 / kSlabs) + turn / kSlabs) * kSteps;
     Operand a[kCount][kSteps], b[kSteps];
     UNROLL
     for (int index = 0; index < kCount * kSteps; ++index) {
@@ -46,13 +49,27 @@ DEVICE void add_product(Array<Fragment<kColumns>, kCount>& sums, Left left, Righ
   }
 }
 
-// The element `rows` (a multiple of 8) below and `columns` right of (row, column). Only what changes the swizzle takes
-// part in it, so that the rest stays a constant.
+// One lane's element in each block of 8 x 8 or more of a tile, counted from the warp's corner.
 template <int kRows, int kColumns>
-DEVICE const Element* moved(SwizzledTile<Element, kRows, kColumns>& tile, u32 row, u32 column, int rows, int columns) {
-  constexpr int kWidth = 128 / sizeof(Element);
-  return tile.at(row, column + columns % kWidth) + columns / kWidth * kRows * kWidth + rows * kWidth;
-}
+class LanePlace {
+ public:
+  DEVICE LanePlace(const SwizzledTile<Element, kRows, kColumns>& tile, u32 first_row, u32 first_column, u32 lane_row,
+                   u32 lane_column)
+      : corner_(reinterpret_cast<const u8*>(&tile) + first_row * 128),
+        first_byte_(first_column * sizeof(Element)),
+        lane_offset_(lane_row * 128 + (lane_column * sizeof(Element) ^ lane_row % 8 * 16)) {}
+
+  // Only a move inside the slab's row changes the swizzle. The rest stays a constant.
+  DEVICE const u32* at(u32 row, u32 column) const {
+    const u32 bytes = column * sizeof(Element), across = first_byte_ + bytes % 128;
+    const u8* place = opaque(corner_ + across / 128 * kRows * 128 + (lane_offset_ ^ across % 128));
+    return reinterpret_cast<const u32*>(place + (bytes / 128 * kRows + row) * 128);
+  }
+
+ private:
+  const u8* corner_;
+  u32 first_byte_, lane_offset_;
+};
 
 enum Place { kLeft, kRight };
 
@@ -63,7 +80,8 @@ DEVICE auto rows_of(SwizzledTile<Element, kRows, kColumns>& tile, int first = 0)
     const int lane = lane_index(), row = kPlace == kLeft ? lane % 16 : lane % 8 + lane / 16 * 8;
     const int column = (kPlace == kLeft ? lane / 16 : lane / 8 % 2) * kOperandDepth / 2;
     Operand operand;
-    load_matrices<false>(operand.words, moved(tile, row, column, first + 16 * sixteenth, step * kOperandDepth));
+    load_matrices<false>(operand.words,
+                         LanePlace(tile, first, 0, row, column).at(16 * sixteenth, step * kOperandDepth));
     return operand;
   };
 }
@@ -75,13 +93,13 @@ DEVICE auto columns_of(SwizzledTile<Element, kRows, kColumns>& tile, int first =
     const int lane = lane_index();
     Operand operand;
     if constexpr (sizeof(Element) == 2) {
-      load_matrices<true>(operand.words, moved(tile, lane % 16, first + lane / 16 * 8, 16 * step, 16 * sixteenth));
+      load_matrices<true>(operand.words,
+                          LanePlace(tile, 0, first, lane % 16, lane / 16 * 8).at(16 * step, 16 * sixteenth));
     } else {
       UNROLL
       for (int word = 0; word < 4; ++word) {
-        const Element* place =
-            moved(tile, column_of(word % 2), first + lane / 4, 8 * step, 16 * sixteenth + word / 2 * 8);
-        operand.words[word] = *reinterpret_cast<const u32*>(place);
+        const LanePlace place(tile, 0, first, column_of(word % 2), lane / 4);
+        operand.words[word] = *place.at(8 * step, 16 * sixteenth + word / 2 * 8);
       }
     }
     return operand;

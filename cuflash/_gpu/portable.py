@@ -56,7 +56,7 @@ def bias_gradient(builder: Builder) -> None:
     group = 1
     while group < min(terms, _BIAS_WARPS) and patches * group < 32 * builder.device.multiprocessors:
         group *= 2
-    constants = {"tile_keys": keys, "dbias_element": dbias.dtype, **_products(builder)}
+    constants = {"tile_keys": keys, "dbias_element": dbias.dtype, **_common(builder)}
     shared_bytes = _BIAS_WARPS * 16 * (keys + 8) * real_bytes
     program = builder.program("bias_gradient", constants, 32 * _BIAS_WARPS, shared_bytes=shared_bytes)
     order = params.Schedule(tickets=patches, units=terms, group=group)
@@ -67,16 +67,19 @@ def _sizes(problem: Problem) -> tuple[int, int]:
     return round_up(problem.head_size, 16), round_up(problem.value_size, 16)
 
 
-def _products(builder: Builder) -> dict[str, Constant]:
-    """For tile/direct.cuh."""
-    return {"on_tensor_cores": portable_tiling.on_tensor_cores(builder.problem.dtype, builder.device)}
+def _common(builder: Builder) -> dict[str, Constant]:
+    """For attention/rows.cuh and tile/direct.cuh."""
+    return {
+        "lacks_channels": any(builder.operands[name].spec.shape[-1] % 16 for name in ("q", "v")),
+        "on_tensor_cores": portable_tiling.on_tensor_cores(builder.problem.dtype, builder.device),
+    }
 
 
 def _launch_simple(builder: Builder, name: str, key_rows: bool, summed_sizes: list[int]) -> None:
     most = (128 if builder.problem.dtype == "float64" else 256) // (1 + builder.problem.backward)
     passes_needed = ceil_div(max(summed_sizes), most)
     channels = round_up(ceil_div(max(summed_sizes), passes_needed), 16)
-    constants = {"key_rows": key_rows, "tile_columns": 16, "pass_channels": channels, **_products(builder)}
+    constants = {"key_rows": key_rows, "tile_columns": 16, "pass_channels": channels}
     _launch(builder, name, constants, _SIMPLE_WARPS, 16 * _SIMPLE_WARPS, 0)
 
 
@@ -84,4 +87,5 @@ def _launch(
     builder: Builder, name: str, constants: Mapping[str, Constant], warps: int, tile_rows: int, shared_bytes: int
 ) -> None:
     order = schedule(builder.problem, builder.device, tile_rows, bool(constants.get("key_rows")))
-    builder.launch(builder.program(name, constants, 32 * warps, shared_bytes=shared_bytes), order.tickets, order)
+    program = builder.program(name, {**constants, **_common(builder)}, 32 * warps, shared_bytes=shared_bytes)
+    builder.launch(program, order.tickets, order)

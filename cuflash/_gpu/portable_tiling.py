@@ -56,10 +56,10 @@ class Backward(NamedTuple):
     def shared_bytes(self, dtype: str, head_size: int, value_size: int) -> int:
         in_teams = self.team_warps > 1
         rows = self.tile_rows * _row_bytes(dtype, round_up(head_size, 16 * self.dq_team_warps), value_size)
-        column = 8 + _row_bytes(dtype, *(round_up(size, 16 * self.team_warps) for size in (head_size, value_size)))
+        column = _row_bytes(dtype, *(round_up(size, 16 * self.team_warps) for size in (head_size, value_size)))
         exchanges = (in_teams and self.key_rows) + (in_teams or self.adds_dq)
         exchanged = exchanges * self.tile_rows * self.tile_columns * ITEM_BYTES[dtype]
-        return round_up(rows + self.stages * self.tile_columns * column + exchanged + 256, 1024)
+        return round_up(rows + self.stages * (self.tile_columns * column + 128 * self.warps) + exchanged + 8, 1024)
 
 
 def on_tensor_cores(dtype: str, device: Device) -> bool:
@@ -72,13 +72,15 @@ def forward(dtype: str, head_size: int, value_size: int, features: Features, dev
         return None
     value_columns = _share(value_size, ceil_div(value_size, 256 if ITEM_BYTES[dtype] == 2 else 192))
     costs = {}
-    for strips, warps, keys, stages in product((2, 1), (4, 8, 2), (128, 64, 32, 16), (2, 1)):
-        tiling = Forward(16 * strips * warps, keys, strips, stages, value_columns)
+    for strips, warps, keys, stages, holds in product((2, 1), (4, 8, 2), (128, 96, 64, 48, 32, 16), (2, 1), (0, 1)):
+        tiling = Forward(16 * strips * warps, keys, strips, stages, value_columns, bool(holds))
         blocks = _resident_blocks(tiling.shared_bytes(dtype, head_size), warps, device)
-        if blocks and strips * (value_columns + keys) // 2 <= _spare_registers(dtype, features, strips, keys, device):
-            # Bytes for each product: K and V read by a warp and written by the block, and Q.
-            traffic = 1 / strips + 16 / tiling.tile_queries + 8 / keys
-            costs[tiling] = _cost(traffic + 8 / (strips * keys), warps, blocks, stages)
+        # Held float32 queries take two registers each, once they are split.
+        registers = strips * (value_columns + keys + holds * head_size * (2 if dtype == "float32" else 0.5)) / 2
+        if blocks and registers <= _spare_registers(dtype, features, strips, keys, device):
+            # For each product: K and V read by a warp and written by the block, Q, and the fixed cost of a step.
+            traffic = 1 / strips + 16 / tiling.tile_queries + (not holds) * 8 / keys + 8 / (strips * keys)
+            costs[tiling] = _cost(traffic * (1.05 if keys % 3 == 0 else 1), warps, blocks, stages)
     return min(costs, key=costs.__getitem__, default=None)
 
 
@@ -90,7 +92,7 @@ def backward(
     def launch(key_rows: bool, adds_dq: bool) -> Backward | None:
         costs = {}
         for strips, warps, team, columns, stages, dq_strips in product(
-            (2, 1), (8, 4, 2), (1, 2, 4), (128, 64, 32, 16), (2, 1), (2, 1) if adds_dq else (1,)
+            (2, 1), (8, 4, 2), (1, 2, 4), (128, 64, 32, 16), (2, 1), (1, 2) if adds_dq else (1,)
         ):
             rows, width = 16 * strips * warps // team, columns // team
             if team > warps or width < 16 or columns > 16 * warps or columns < 16 * dq_strips:
@@ -99,8 +101,9 @@ def backward(
             blocks = _resident_blocks(tiling.shared_bytes(dtype, head_size, value_size), warps, device)
             summed = [_share(size, team) for size in (head_size, value_size)[: 1 + key_rows]]
             dq_share = _share(head_size, tiling.dq_team_warps)
-            registers = strips * sum(summed) // 2 + max(strips * width, adds_dq * dq_strips * dq_share // 2)
-            if not blocks or registers > _spare_registers(dtype, features, strips, width, device):
+            dq_registers = adds_dq * dq_strips * dq_share // 2
+            registers = strips * sum(summed) // 2 + max(strips * width, dq_registers)
+            if not blocks or dq_registers > 64 or registers > _spare_registers(dtype, features, strips, width, device):
                 continue
             # Channels of operands that are read or written for each score, in units of 16 x 16.
             traffic = (head_size + value_size) * (1 / strips + 16 / width + 16 / rows)
@@ -137,7 +140,9 @@ def _spare_registers(dtype: str, features: Features, strips: int, columns: int, 
     reads = features.has_bias + features.has_mask + features.has_range + features.has_dropout
     for_split = 24 * strips if dtype == "float32" else 0
     for_copies = 24 if device.architecture < 80 else 0
-    return 192 - for_split - for_copies - strips * for_rows - min(reads, 2) * columns // 4
+    # The largest tiles leave no margin. Only Hopper's tensor cores outrun its shared memory enough to need them.
+    most = 192 if device.architecture == 90 else 176
+    return most - for_split - for_copies - strips * for_rows - min(reads, 2) * columns // 4
 
 
 def _cost(traffic: float, warps: int, blocks: int, stages: int) -> float:

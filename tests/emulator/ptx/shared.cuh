@@ -8,3 +8,8 @@ DEVICE Layout& shared_memory() {
 }
 
 DEVICE u32 shared_address(const void* pointer) { return emulator::shared_address(pointer); }
+
+template <class T>
+DEVICE T* opaque(T* shared) {
+  return shared;
+}
