@@ -19,7 +19,7 @@ from cuflash._problem import ArraySpec
 from cuflash._validate import validate
 from support import accuracy
 from support.storage import poisoned
-from support.variants import PLAIN, WIDE, dtype_named
+from support.variants import CACHE_PLAIN, PLAIN, WIDE, dtype_named
 
 OLDER_CARDS = {75: 65_536, 80: 166_912, 86: 101_376}  # the bytes of shared memory that a block may have
 
@@ -118,7 +118,7 @@ class OlderCard(Direct):
         self._architecture = architecture
 
     def runs(self, variant):
-        return variant in PLAIN
+        return variant in PLAIN + CACHE_PLAIN
 
     @functools.cached_property
     def _device(self):
@@ -151,6 +151,11 @@ class Emulated(Direct):
 
 
 CPU = Backend("cpu", "cpu")
+
+
+def unchecked(backend):
+    """The backend, without the checks that the public functions make of values on the host."""
+    return Direct("cpu", "cpu") if backend is CPU else backend
 
 
 @functools.cache

@@ -114,12 +114,12 @@ def cases(draw, variant):
     )
 
 
-def for_all(backend, variant, share=1.0):
+def for_all(backend, variant, share=1.0, strategy=cases):
     """Run the decorated function at once on drawn cases: `share` of as many as the profile gives this backend."""
 
     def run(check):
         examples = max(round(hypothesis.settings().max_examples * backend.example_share * share), 2)
-        test = hypothesis.settings(max_examples=examples)(hypothesis.given(cases(variant))(check))
+        test = hypothesis.settings(max_examples=examples)(hypothesis.given(strategy(variant))(check))
         # Left to itself, a derandomised test would draw the same shapes for every variant.
         hypothesis.seed(zlib.crc32(f"{check.__qualname__} {variant}".encode()))(test)()
 

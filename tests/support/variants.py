@@ -12,6 +12,9 @@ import numpy as np
 
 FEATURES = ("causal", "window", "lengths", "packed", "key_range", "mask", "bias", "alibi", "softcap", "dropout")
 OPTIONS = (*FEATURES, "deterministic", "reversed")  # reversed: scale <= 0
+_CACHE_ONLY = ("paged", "draft", "sinks", "rotary", "interleaved", "positions", "fp8", "invariant")
+CACHE_OPTIONS = ("causal", "window", "packed", "key_range", "alibi", "softcap", "reversed", *_CACHE_ONLY)
+_KNOWN = (*OPTIONS, *_CACHE_ONLY)
 
 
 def dtype_named(name):
@@ -28,11 +31,11 @@ class Variant:
     bias_dtype: str = "float32"
 
     def __contains__(self, option):
-        assert option in OPTIONS, option
+        assert option in _KNOWN, option
         return option in self.options
 
     def __str__(self):
-        options = [option for option in OPTIONS if option in self]
+        options = [option for option in _KNOWN if option in self]
         if len(options) >= len(OPTIONS) - 2:
             options = ["all_packed" if "packed" in self else "all_dense"]
         return "-".join([self.dtype, f"{self.head_size}x{self.value_size}", *options])
@@ -62,7 +65,7 @@ class Variant:
 
 def variant(dtype, sizes, options="", **dtypes):
     head_size, value_size = (sizes, sizes) if isinstance(sizes, int) else sizes
-    assert set(options.split()) <= set(OPTIONS), options
+    assert set(options.split()) <= set(_KNOWN), options
     return Variant(dtype, head_size, value_size, frozenset(options.split()), **dtypes)
 
 
@@ -107,4 +110,29 @@ WIDE = [
     variant("float32", 32, f"{_COMMON} packed"),
     variant("float64", 40, f"{_COMMON} mask bias", bias_dtype="float64"),
     variant("float64", 16, f"{_COMMON} packed"),
+]
+
+# For `decode` and `append`.
+DENSE_CACHE = variant("bfloat16", 128, "causal")
+PAGED = variant("float16", 64, "causal paged")
+MIXED = variant("bfloat16", 128, "causal paged packed")
+SLIDING = variant("float16", 256, "causal paged window invariant")
+FP8_CACHE = variant("bfloat16", 128, "causal paged fp8")
+ODD_CACHE = variant("bfloat16", 46, "causal paged rotary")
+_CACHE_COMMON = "window key_range alibi softcap reversed draft sinks rotary positions"
+ALL_PAGED = variant("float16", 64, f"{_CACHE_COMMON} causal paged packed interleaved fp8 invariant")
+SINGLE_CACHE = variant("float32", (72, 40), "causal paged packed draft rotary interleaved fp8")
+CACHE_PLAIN = [PAGED, FP8_CACHE]
+CACHE_POOL = [
+    DENSE_CACHE,
+    PAGED,
+    MIXED,
+    SLIDING,
+    FP8_CACHE,
+    ODD_CACHE,
+    ALL_PAGED,
+    SINGLE_CACHE,
+    variant("bfloat16", (192, 128), _CACHE_COMMON),
+    variant("float16", 512, "causal packed"),
+    variant("float64", 24, f"{_CACHE_COMMON} paged"),
 ]

@@ -1,0 +1,152 @@
+"""`decode` against the reference, and what must not change its result."""
+
+import itertools
+
+import numpy as np
+import pytest
+from support.accuracy import assert_same_bits
+from support.cache_cases import CACHE_STORAGES, CacheCase, cache_cases
+from support.cache_truth import FP8, check_decode
+from support.cases import for_all
+from support.storage import poisoned
+from support.variants import (
+    ALL_PAGED,
+    CACHE_OPTIONS,
+    CACHE_POOL,
+    DENSE_CACHE,
+    FP8_CACHE,
+    MIXED,
+    PAGED,
+    SLIDING,
+)
+
+
+def check_case(backend, case, **changes):
+    *arrays, options = case.decode()
+    return check_decode(backend, *arrays, **options | changes)
+
+
+def run(backend, *arrays, **options):
+    return dict(zip(("out", "lse"), backend.decode(*arrays, return_lse=True, **options), strict=True))
+
+
+@pytest.mark.parametrize("variant", CACHE_POOL)
+def test_drawn_cases(backend, variant):
+    @for_all(backend, variant, share=0.5, strategy=cache_cases)
+    def _(case):
+        check_case(backend, case)
+
+
+@pytest.mark.parametrize("variant", CACHE_POOL)
+def test_one_token_on_a_ragged_batch(backend, variant):
+    check_case(backend, CacheCase(variant, (1,) * 5, (1100, 1, 0, 257, 64)))
+
+
+@pytest.mark.parametrize("variant", CACHE_POOL)
+def test_long_prompt_chunks(backend, variant):
+    counts, lengths = (
+        ((1, 290, 0, 1, 140, 3), (400, 450, 9, 1, 140, 77)) if "packed" in variant else ((270,) * 2, (270, 401))
+    )
+    check_case(backend, CacheCase(variant, counts, lengths, kv_heads=1, group=2, seed=1))
+
+
+@pytest.mark.parametrize("variant", [PAGED])
+@pytest.mark.parametrize("page_size", [1, 3, 8, 24, 64, 256, 1000])
+def test_page_sizes(backend, variant, page_size):
+    for count, layout in ((1, "bhsd"), (150, "bshd")):
+        check_case(backend, CacheCase(variant, (count,) * 2, (530, 161), group=1, page_size=page_size, layout=layout))
+
+
+@pytest.mark.parametrize("variant", [PAGED, FP8_CACHE])
+def test_cache_storages(backend, variant):
+    for storage, layout in zip(CACHE_STORAGES, itertools.cycle(("bshd", "bhsd"))):
+        check_case(backend, CacheCase(variant, (2, 2), (300, 35), storage=storage, layout=layout))
+
+
+@pytest.mark.parametrize("variant", [PAGED])
+@pytest.mark.parametrize("group", [1, 6, 7, 13, 16, 32, 71])
+def test_query_heads_per_kv_head(backend, variant, group):
+    for count in (1, 5):
+        check_case(backend, CacheCase(variant, (count,) * 2, (200, 35), group=group))
+
+
+@pytest.mark.parametrize("variant", [DENSE_CACHE, MIXED])
+def test_any_number_of_splits_agrees_to_rounding(backend, variant):
+    for num_splits in (1, 2, 3, 7, 64, 1000, 2**40):
+        check_case(backend, CacheCase(variant, (2, 2, 2), (900, 130, 1), kv_heads=1, num_splits=num_splits))
+
+
+@pytest.mark.parametrize("variant", [PAGED])
+@pytest.mark.parametrize("count", [1, 3])
+def test_batch_invariant_gives_a_long_sequence_the_same_bits_among_short_ones(backend, variant, count):
+    lengths = (40, 20_000 if backend.on_gpu else 2500, *range(3, 300, 17))
+    q, k, v, lengths, options = CacheCase(variant, (count,) * len(lengths), lengths, kv_heads=1).decode()
+    table = options.pop("block_table")
+    together = run(backend, q, k, v, lengths, block_table=table, batch_invariant=True, **options)
+    for chosen in ([1], [0], [5, 1, 0]):
+        narrow = table[chosen, : (table[chosen] >= 0).sum(1).max()]
+        apart = run(backend, q[chosen], k, v, lengths[chosen], block_table=narrow, batch_invariant=True, **options)
+        assert_same_bits(apart, {name: x[chosen] for name, x in together.items()})
+
+
+@pytest.mark.parametrize("variant", [MIXED])
+def test_batch_invariant_gives_packed_sequences_the_same_bits_beside_a_prompt(backend, variant):
+    q, k, v, lengths, options = CacheCase(variant, (1, 200, 4), (1300, 330, 600), kv_heads=1).decode()
+    options["batch_invariant"] = True
+    together = run(backend, q, k, v, lengths, **options)
+    for sequence, (first, stop) in enumerate(itertools.pairwise(options["cu_seqlens_q"])):
+        alone = {"block_table": options["block_table"][[sequence]], "cu_seqlens_q": np.array([0, stop - first])}
+        apart = run(backend, q[first:stop], k, v, lengths[[sequence]], **options | alone)
+        assert_same_bits(apart, {"out": together["out"][first:stop], "lse": together["lse"][:, first:stop]})
+
+
+@pytest.mark.parametrize("variant", [DENSE_CACHE, PAGED, SLIDING, FP8_CACHE, ALL_PAGED])
+def test_nan_in_unused_slots_and_in_pages_outside_the_window_changes_no_bit(backend, variant):
+    cases = [
+        CacheCase(variant, (1, 1), (32, 125)),
+        CacheCase(variant, (2, 2), (13, 700), page_size=4, seed=1),
+        CacheCase(variant, (140, 140), (141, 555), kv_heads=1, group=1, seed=2),
+    ]
+    for case in cases:
+        (*zeroed, options), (*filled, _) = case.decode(unused=0), case.decode(unused=np.nan)
+        assert_same_bits(run(backend, *filled, **options), run(backend, *zeroed, **options))
+
+
+@pytest.mark.parametrize("variant", [DENSE_CACHE])
+def test_no_lengths_mean_the_capacity_and_one_length_serves_all(backend, variant):
+    q, k, v, _ = variant.inputs(2, 150, batch=(2,), heads=(8, 2))
+    for cache_lens in (None, 77, np.array(77)):
+        check_decode(backend, q, k, v, cache_lens)
+
+
+@pytest.mark.parametrize("variant", [DENSE_CACHE])
+def test_values_may_be_a_view_of_the_keys(backend, variant):
+    q, k, _, _ = variant.inputs(1, 150, batch=(2,), heads=(4, 1))
+    check_decode(backend, q, k, k, np.array([150, 9]))
+
+
+@pytest.mark.parametrize("variant", [PAGED])
+def test_sequences_may_share_pages_and_out_may_be_given(backend, variant):
+    q, k, v, _, options = CacheCase(variant, (1, 1), (200, 5)).decode()
+    options["block_table"] = options["block_table"][[0, 0]]
+    expected = check_decode(backend, q, k, v, np.array([200, 90]), **options)["out"]
+    out = poisoned((*q.shape[:-1], 2 * q.shape[-1]), q.dtype)[..., : q.shape[-1]]
+    backend.decode(q, k, v, np.array([200, 90]), out=out, **options)
+    assert out.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("variant", [FP8_CACHE])
+def test_every_fp8_value_is_read_exactly(backend, variant):
+    codes = np.arange(256, dtype=np.uint8).reshape(2, 1, 1, 128)
+    codes[np.isnan(codes.view(FP8))] = 0
+    q = variant.inputs(1, 1, batch=(2,), heads=(4, 1))[0]
+    out = backend.decode(q, 0 * codes, codes, block_table=np.array([[0], [1]]), v_scale=0.5)
+    np.testing.assert_array_equal(out.astype(float), np.broadcast_to(codes.view(FP8).astype(float) / 2, out.shape))
+
+
+def test_the_pool_has_every_pair_of_options_and_every_dtype():
+    for pair in map(set, itertools.combinations(CACHE_OPTIONS, 2)):
+        assert any(pair <= variant.options for variant in CACHE_POOL), pair
+    for option in CACHE_OPTIONS:
+        assert any(option not in variant for variant in CACHE_POOL), option
+    assert {variant.dtype for variant in CACHE_POOL} == {"float16", "bfloat16", "float32", "float64"}
