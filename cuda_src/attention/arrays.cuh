@@ -1,10 +1,7 @@
 // Reading the arrays that cuflash/_gpu/params.py describes.
 #pragma once
 
-#include "tile/real.cuh"
-
-// How an `Option` stores its values. An inline one has its only value in place of the pointer.
-enum Kind { kAbsent, kInline, kInt32, kUint32, kInt64, kFloat16, kBfloat16, kFloat32, kFloat64 };
+#include "attention/kinds.cuh"
 
 DEVICE bool given(const Option& option) { return option.kind != kAbsent; }
 
@@ -41,13 +38,7 @@ DEVICE int clamped_at(const Option& option, i64 offset, int low, int high) {
   return int(clamp<i64>(integer_at(option, offset), low, high));
 }
 
-DEVICE Real real_at(const Option& option, i64 offset) {
-  if (option.kind == kFloat32) return element_at<float>(option, offset);
-  if (option.kind == kFloat16) return widen(element_at<float16>(option, offset));
-  if (option.kind == kBfloat16) return widen(element_at<bfloat16>(option, offset));
-  if (option.kind == kFloat64) return Real(element_at<double>(option, offset));
-  return Real(__longlong_as_double(reinterpret_cast<i64>(option.data)));
-}
+DEVICE Real real_at(const Option& option, i64 offset) { return real_of_kind(option.data, option.kind, offset); }
 
 DEVICE const auto& factors(const Attention& call) {
   if constexpr (kSame<Real, float>) {

@@ -4,6 +4,14 @@
 #include "attention/scoring.cuh"
 #include "attention/softmax.cuh"
 
+// Adds the sink, and returns the factor that turns the row's weighted sum into its output.
+DEVICE Real conclude_row(const Attention& call, int batch, int head, int row, Softmax::Total total, bool writes_lse) {
+  if (given(call.sinks)) total = with_sink(total, real_at(call.sinks, head * call.sinks.head_stride));
+  if (given(call.lse) && writes_lse)
+    element_at<Real>(call.lse, offset_in(call.lse, call, batch, head, row)) = total.lse;
+  return total.normalizer;
+}
+
 class ForwardStrip : public Scoring<false> {
  public:
   DEVICE ForwardStrip(const Attention& call, const Strip& strip)
@@ -46,18 +54,16 @@ class ForwardStrip : public Scoring<false> {
     UNROLL
     for (int half = 0; half < 2; ++half) {
       const int query = strip_.rows[half];
-      Softmax::Total total = softmax_.total(half);
+      Softmax::Total total = mass(half).total();
       if (query >= queries.length) total = {0, -infinity()};
-      if (given(call_.sinks))
-        total = with_sink(total, real_at(call_.sinks, strip_.heads[half] * call_.sinks.head_stride));
-      normalizers_[half] = kHasDropout ? total.normalizer * factors(call_).keep_scale : total.normalizer;
-      if (given(call_.lse) && lane_index() % 4 == 0 && u32(query) < u32(queries.rows)) {
-        const i64 offset =
-            offset_in(call_.lse, call_, strip_.sequence.batch(), strip_.heads[half], queries.begin + query);
-        element_at<Real>(call_.lse, offset) = total.lse;
-      }
+      const Real normalizer = conclude_row(call_, strip_.sequence.batch(), strip_.heads[half], queries.begin + query,
+                                           total, lane_index() % 4 == 0 && u32(query) < u32(queries.rows));
+      normalizers_[half] = kHasDropout ? normalizer * factors(call_).keep_scale : normalizer;
     }
   }
+
+  // For a kernel that concludes by itself, because other warps have other keys of these rows.
+  DEVICE Softmax::Mass mass(int half) const { return softmax_.mass(half); }
 
   template <int kColumns>
   DEVICE void store(Fragment<kColumns>& weighted_sum, int first_channel = 0) const {

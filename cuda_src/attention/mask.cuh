@@ -1,6 +1,7 @@
 // Sets the scores of hidden keys to minus infinity.
 #pragma once
 
+#include "attention/pages.cuh"
 #include "attention/plane.cuh"
 #include "attention/walk.cuh"
 
@@ -8,7 +9,9 @@ template <bool kKeyRows>
 class Mask {
  public:
   DEVICE Mask(const Attention& call, const Strip& strip)
-      : dense_(call, call.mask, strip),
+      : call_(call),
+        sequence_(strip.sequence),
+        dense_(call, call.mask, strip),
         ranges_(key_ranges(call, strip.sequence.batch()) + strip.sequence.queries.begin),
         queries_(strip.sequence.queries.length),
         rows_{strip.rows[0], strip.rows[1]} {
@@ -16,8 +19,8 @@ class Mask {
     for (int half = 0; half < 2; ++half) {
       const int row = strip.rows[half];
       if constexpr (kKeyRows) {
-        const bool counts = row < strip.sequence.keys.length;
-        visible_[half] = counts ? columns_in_window<true>(call, strip.sequence, row) : Interval{0, 0};
+        visible_[half] = columns_in_window<true>(call, strip.sequence, row);
+        if (row >= strip.sequence.keys.length) visible_[half].start = kLargestOffset;
       } else {
         // The results of a query past the length are discarded, so it can borrow a neighbour's keys and spare the
         // warp from masking every tile.
@@ -40,9 +43,39 @@ class Mask {
         if (!listed(step.first_column, half, slot)) score = -infinity();
       });
     }
+    if (kIsPaged && step.partial) hide_keys_without_page(scores, step.first_column);
+    if (kHasDraft && columns.meets({sequence_.offset, sequence_.offset + call_.draft_length}) && queries_ > 0) {
+      hide_by_draft(scores, step.first_column);
+    }
   }
 
  private:
+  template <int kColumns>
+  DEVICE void hide_keys_without_page(Fragment<kColumns>& scores, int first_column) const {
+    UNROLL
+    for (int first = 0; first < kColumns; first += 32) {
+      const int key = first_column + first + lane_index();
+      const bool missing = key < sequence_.keys.length && !slot_of(call_, sequence_.index, key).exists(call_);
+      const u32 bits = __ballot_sync(kAllLanes, missing) >> column_of(0);
+      scores.for_each([&](Real& score, int, int slot) {
+        if (slot / 8 == first / 32 && bits & 1u << (slot % 8 / 2 * 8 + slot % 2)) score = -infinity();
+      });
+    }
+  }
+
+  // `draft_mask` counts keys from the first query's own.
+  template <int kColumns>
+  DEVICE void hide_by_draft(Fragment<kColumns>& scores, int first_column) const {
+    const Option& draft = call_.draft_mask;
+    const u32 length = call_.draft_length;
+    scores.for_each([&](Real& score, int half, int slot) {
+      const u32 query = rows_[half], key = first_column + column_of(slot) - sequence_.offset;
+      if (query >= length || key >= length) return;
+      const i64 offset = offset_in(draft, call_, sequence_.index, 0, query) + key * draft.key_stride;
+      if (element_at<MaskElement>(draft, offset) == 0) score = -infinity();
+    });
+  }
+
   static constexpr bool kHasStart = kKeyRows || kHasWindowLeft || kHasRange;
 
   // One bit a slot costs one instruction a score, however many sides the interval has.
@@ -81,6 +114,8 @@ class Mask {
     return visible;
   }
 
+  const Attention& call_;
+  Sequence sequence_;
   Interval visible_[2];  // less this lane's first column
   Plane<kKeyRows, MaskElement> dense_;
   const Interval* ranges_;

@@ -9,6 +9,29 @@ DEVICE int segment_begin(const Attention& call, const Option& offsets, int total
   return segment > call.sequences + 1 ? total : clamped_at(offsets, (segment - 1) * offsets.query_stride, 0, total);
 }
 
+// Without packing, the segments are just the sequences.
+DEVICE int segment_count(const Attention& call) { return call.sequences + 2 * kPacked; }
+
+DEVICE Sequence sequence_in(const Attention& call, int segment) {
+  const bool real = !kPacked || (segment > 0 && segment <= call.sequences);
+  auto side = [&](const Option& offsets, int total, bool packed) {
+    const int begin = packed ? segment_begin(call, offsets, total, segment) : 0;
+    const int rows = packed ? max(segment_begin(call, offsets, total, segment + 1) - begin, 0) : total;
+    return Side{begin, rows, real ? rows : 0};
+  };
+  return read_sequence(call, real ? segment - kPacked : -1, side(call.cu_seqlens_q, call.q_length, kPacked),
+                       side(call.cu_seqlens_k, call.kv_length, kPacked && !kIsCached));
+}
+
+// The last segment that begins at or before a packed query row. One thread searches alone.
+DEVICE int segment_of_row(const Attention& call, int row) {
+  int segment = 0;
+  for (int stride = 1 << (31 - __clz(call.sequences + 1)); stride > 0; stride /= 2) {
+    if (segment_begin(call, call.cu_seqlens_q, call.q_length, segment + stride) <= row) segment += stride;
+  }
+  return segment;
+}
+
 // Numbering a segment's tiles from here on wastes at most one number a segment, and needs no sum over all before it.
 DEVICE int first_tile_of_segment(int begin, int segment, int tile_rows) { return begin / tile_rows + segment; }
 
@@ -26,14 +49,7 @@ DEVICE Tile locate_packed(const Attention& call, int head, int number) {
         first_tile_of_segment(segment_begin(call, offsets, total, candidate), candidate, kRows) <= number;
     segment += (31 - __clz(__ballot_sync(kAllLanes, reached) | 1)) * span;
   }
-  const bool real = segment > 0 && segment <= call.sequences;
-  auto side = [&](const Option& side_offsets, int side_total) {
-    const int begin = segment_begin(call, side_offsets, side_total, segment);
-    const int rows = max(segment_begin(call, side_offsets, side_total, segment + 1) - begin, 0);
-    return Side{begin, rows, real ? rows : 0};
-  };
-  const Sequence sequence = read_sequence(call, real ? segment - 1 : -1, side(call.cu_seqlens_q, call.q_length),
-                                          side(call.cu_seqlens_k, call.kv_length));
+  const Sequence sequence = sequence_in(call, segment);
   return {sequence, head,
           (number - first_tile_of_segment(sequence.row_side<kKeyRows>().begin, segment, kRows)) * kRows};
 }

@@ -38,6 +38,7 @@ DEVICE Sequence read_sequence(const Attention& call, int index, Side queries, Si
   };
   queries.length = read(call.q_lens, 0, queries.rows, queries.length);
   keys.length = read(call.kv_lens, 0, keys.rows, keys.length);
+  if constexpr (kIsCached) return {index, queries, keys, keys.length - queries.rows};
   return {index, queries, keys, read(call.q_offset, -kLargestOffset, kLargestOffset, keys.rows - queries.rows)};
 }
 

@@ -15,6 +15,16 @@ class Softmax {
     Real lse;
   };
 
+  // The sum of the weights, as sum * 2^exponent. Unlike lse, it stays exact when the scores are large.
+  struct Mass {
+    Real exponent, sum;
+
+    DEVICE Total total() const {
+      if (sum == 0) return {0, -infinity()};
+      return {fast_reciprocal(sum), (exponent + fast_log2(sum)) * kLogOf2};
+    }
+  };
+
   DEVICE explicit Softmax(const Attention& call)
       : to_exponent_(factors(call).to_exponent), headroom_(factors(call).headroom), far_(factors(call).far) {}
 
@@ -40,11 +50,8 @@ class Softmax {
     if (moved_) weighted_sum.scale_rows(correction_);
   }
 
-  DEVICE Total total(int half) const {
-    const Real sum = quad_sum(sum_[half]);
-    if (sum == 0) return {0, -infinity()};
-    const Real exponent = multiply_add(subtracted(anchor_[half]), to_exponent_, shift_[half]);
-    return {fast_reciprocal(sum), (exponent + fast_log2(sum)) * kLogOf2};
+  DEVICE Mass mass(int half) const {
+    return {multiply_add(subtracted(anchor_[half]), to_exponent_, shift_[half]), quad_sum(sum_[half])};
   }
 
  private:

@@ -5,7 +5,7 @@
 
 struct Step {
   int first_column;
-  bool partial;  // `mask` or `key_range` may hide some of it
+  bool partial;  // `mask`, `key_range` or a missing page may hide some of it
 };
 
 // Every warp that needs the steps walks for itself, all its lanes together, and all come to the same ones.

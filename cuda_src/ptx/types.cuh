@@ -64,5 +64,16 @@ DEVICE constexpr T clamp(T value, T low, T high) {
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
+// The sum over this lane and those before it.
+template <class T>
+DEVICE T running_sum(T value) {
+  UNROLL
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const T before = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += before;
+  }
+  return value;
+}
+
 // The shuffle tells the compiler that the warp agrees, so that what follows from it stays in uniform registers.
 DEVICE int warp_index() { return __shfl_sync(kAllLanes, int(threadIdx.x / 32), 0); }

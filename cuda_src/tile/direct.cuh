@@ -1,13 +1,12 @@
 // Products of one warp whose factors come straight from global memory, for any element type and any number of channels.
 #pragma once
 
-#include "tile/global_rows.cuh"
 #include "tile/operand.cuh"
 
 // A strip's rows of `left` times the transpose of some rows of `right`.
-template <int kColumns>
-DEVICE Fragment<kColumns> dot_products(const GlobalRows& left, int first_row, const GlobalRows& right,
-                                       int first_column) {
+// Here and below, the factors are `GlobalRows` or read like them.
+template <int kColumns, class Left, class Right>
+DEVICE Fragment<kColumns> dot_products(const Left& left, int first_row, const Right& right, int first_column) {
   constexpr int kChunk = 16 / sizeof(Element);
   Fragment<kColumns> sums = {};
   if constexpr (kOnTensorCores) {
@@ -15,8 +14,8 @@ DEVICE Fragment<kColumns> dot_products(const GlobalRows& left, int first_row, co
     using Words = Vector<u32, 4>;
     NO_UNROLL
     for (int first = 0; first < left.channels; first += 4 * kChunk) {
-      auto read = [&](const GlobalRows& rows, int row) {
-        return rows.read<Words>(row, first + lane_index() % 4 * kChunk);
+      auto read = [&](const auto& rows, int row) {
+        return rows.template read<Words>(row, first + lane_index() % 4 * kChunk);
       };
       const Words top = read(left, first_row + row_of(0)), bottom = read(left, first_row + row_of(1));
       const Operand a[2] = {{{top[0], bottom[0], top[1], bottom[1]}}, {{top[2], bottom[2], top[3], bottom[3]}}};
@@ -32,11 +31,11 @@ DEVICE Fragment<kColumns> dot_products(const GlobalRows& left, int first_row, co
     using Chunk = Vector<Element, kChunk>;
     NO_UNROLL
     for (int first = 0; first < left.channels; first += kChunk) {
-      const Chunk a[2] = {left.read<Chunk>(first_row + row_of(0), first),
-                          left.read<Chunk>(first_row + row_of(1), first)};
+      const Chunk a[2] = {left.template read<Chunk>(first_row + row_of(0), first),
+                          left.template read<Chunk>(first_row + row_of(1), first)};
       UNROLL
       for (int slot = 0; slot < kColumns / 4; ++slot) {
-        const Chunk b = right.read<Chunk>(first_column + column_of(slot), first);
+        const Chunk b = right.template read<Chunk>(first_column + column_of(slot), first);
         UNROLL
         for (int index = 0; index < 2 * kChunk; ++index) {
           Real& sum = sums(index % 2, slot);
@@ -49,8 +48,8 @@ DEVICE Fragment<kColumns> dot_products(const GlobalRows& left, int first_row, co
 }
 
 // sums += weights times the rows of `right` from `first_row` on. The lanes of a quad lend their weights in turn.
-template <int kColumns, int kDepth>
-DEVICE void add_weighted_rows(Fragment<kColumns>& sums, const Fragment<kDepth>& weights, const GlobalRows& right,
+template <int kColumns, int kDepth, class Right>
+DEVICE void add_weighted_rows(Fragment<kColumns>& sums, const Fragment<kDepth>& weights, const Right& right,
                               int first_row) {
   NO_UNROLL
   for (int lender = 0; lender < 4; ++lender) {
@@ -62,7 +61,7 @@ DEVICE void add_weighted_rows(Fragment<kColumns>& sums, const Fragment<kDepth>& 
       if (row >= right.length) continue;
       UNROLL
       for (int slot = 0; slot < kColumns / 4; slot += 2) {
-        const auto pair = right.read<Vector<Element, 2>>(row, column_of(slot));
+        const auto pair = right.template read<Vector<Element, 2>>(row, column_of(slot));
         UNROLL
         for (int index = 0; index < 4; ++index) {
           Real& sum = sums(index / 2, slot + index % 2);

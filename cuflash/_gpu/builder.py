@@ -12,7 +12,7 @@ from cuflash._gpu.features import Features, factors, shape_constants
 from cuflash._gpu.launch import WORKSPACE, Launch, Operand, Plan, Upload
 from cuflash._gpu.source import Constant, Program
 from cuflash._gpu.strides import broadcast_strides, fold, round_up
-from cuflash._problem import ITEM_BYTES, ArraySpec, Problem
+from cuflash._problem import ITEM_BYTES, ArraySpec, Decode, Problem
 
 MAX_LENGTH = 10**9  # so that a row plus an offset fits 32 bits
 _OPEN = 2**31 - 1
@@ -29,14 +29,17 @@ class Builder:
         self.operands = {name: Operand(spec, source) for source, (name, spec) in enumerate(problem.arrays.items())}
         self.launches: list[Launch] = []
         self.dq_strips = 0
+        self.most_decoded = _OPEN  # over a cache, the forward kernels take the sequences with more queries
         self._last_launches: list[Launch] = []
         self._inline: list[int] = []
         self._workspace_bytes = 0
         for name, operand in self.operands.items():
+            if self.features.is_cached and name in ("k", "v"):
+                continue  # a cache is never copied
             if name in params.TENSORS:
                 self.operands[name] = self._stage(name, operand)
             elif operand.spec.on_host:
-                self.operands[name] = self._bring_from_host(operand)
+                self.operands[name] = self._bring_from_host(name, operand)
 
     def scratch(self, spec: ArraySpec) -> Operand:
         """A compact, uninitialised array in the workspace."""
@@ -89,8 +92,8 @@ class Builder:
             launches.append(staging.repack(self.device, name, operand, copy, to_compact=is_input))
         return copy
 
-    def _bring_from_host(self, operand: Operand) -> Operand:
-        if math.prod(operand.spec.shape) == 1:
+    def _bring_from_host(self, name: str, operand: Operand) -> Operand:
+        if math.prod(operand.spec.shape) == 1 and name != "block_table":
             self._inline.append(operand.source)
             return operand
         copy = self.scratch(ArraySpec.compact(operand.spec.shape, operand.spec.dtype))
@@ -119,8 +122,19 @@ class Builder:
         call.q_heads, call.heads_per_kv_head = problem.q_heads, problem.q_heads // max(problem.kv_heads, 1)
         call.window_left, call.window_right = (_OPEN if side is None else min(side, _OPEN) for side in problem.window)
         call.dropout_threshold = _dropout.threshold(problem.dropout)
+        if isinstance(problem, Decode):
+            self._describe_cache(call, problem)
         numbers = factors(problem, self.features)
         call.float_factors, call.double_factors = params.FloatFactors(**numbers), params.DoubleFactors(**numbers)
+
+    def _describe_cache(self, call: params.Attention, problem: Decode) -> None:
+        pages, call.page_size = problem.arrays["k"].shape[:2]
+        call.pages, call.most_decoded = min(pages, _OPEN), self.most_decoded
+        if draft := problem.arrays.get("draft_mask"):
+            call.draft_length = draft.shape[-1]
+        if table := problem.arrays.get("cos"):
+            call.rotary_positions, call.rotary_pairs = min(table.shape[0], _OPEN), table.shape[1]
+            call.rotary_interleaved = problem.rotary_interleaved
 
     def _describe_arrays(self, call: params.Attention, launch: Launch) -> None:
         extents, batch_strides = self._fold_batch()
@@ -129,7 +143,7 @@ class Builder:
             field, spec = getattr(call, name), operand.spec
             launch.bind(field, "data", operand)
             if name in params.TENSORS:
-                field.batch_stride, field.row_stride, field.head_stride, _ = spec.strides
+                field.batch_stride, field.row_stride, field.head_stride, field.channel_stride = spec.strides
                 field.channels = spec.shape[-1]
                 continue
             field.kind = params.INLINE if spec.on_host else params.KINDS.get(spec.dtype, params.OTHER)

@@ -82,10 +82,29 @@ class Device:
             function.max_dynamic_shared_size_bytes = program.shared_bytes
             self._kernels.setdefault(key, (module, function))
         handle, threads, shared_bytes = self._kernels[key][1].kernel.ptr, program.threads, program.shared_bytes
+        if program.starts_early and self.architecture >= 90:
+            return self._early_kernel(handle, threads, shared_bytes)
         launch = self._cupy.cuda.driver.launchKernel
         return lambda blocks, params, stream: launch(
             handle, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, params, 0
         )
+
+    def _early_kernel(self, handle: int, threads: int, shared_bytes: int) -> Kernel:
+        """Programmatic dependent launch, which CuPy does not offer. The plan's lock guards the configuration."""
+        driver = self._driver
+        attribute, config, function = driver.CUlaunchAttribute(), driver.CUlaunchConfig(), driver.CUfunction(handle)
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.blockDimX, config.sharedMemBytes = threads, shared_bytes
+        config.attrs, config.numAttrs = [attribute], 1
+
+        def launch(blocks: int, params: int, stream: int) -> None:
+            config.gridDimX, config.hStream = blocks, stream
+            if (result := driver.cuLaunchKernelEx(config, function, params, 0))[0]:
+                _checked(result)
+
+        return launch
 
     def tensor_map(self, destination: int, layout: TensorMapLayout) -> Callable[[int], None]:
         """Writes a tensor map at host address `destination`, and returns a function that sets its array's address."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cuflash import _dropout
 from cuflash._gpu.source import Constant
 from cuflash._gpu.strides import round_up
-from cuflash._problem import ITEM_BYTES, Problem
+from cuflash._problem import ITEM_BYTES, Decode, Problem
 
 WORDS = {1: "u8", 2: "u16", 4: "u32", 8: "u64"}
 _LOG2_E = math.log2(math.e)
@@ -25,17 +25,22 @@ class Features(NamedTuple):
     has_softcap: bool = False
     scales_first: bool = False  # the scale cannot wait for the softmax
     has_dropout: bool = False
+    is_cached: bool = False
+    is_paged: bool = False
+    page_number: str = "int"
+    has_draft: bool = False  # whose elements are `mask_element`s
 
     @classmethod
     def of(cls, problem: Problem) -> "Features":
         has_scores = problem.q_length > 0 and problem.kv_length > 0
         mask, bias = (problem.arrays.get(name) if has_scores else None for name in ("mask", "bias"))
+        table, draft = problem.arrays.get("block_table"), problem.arrays.get("draft_mask")
         has_alibi = "alibi_slopes" in problem.arrays
         return cls(
             has_window_left=problem.window[0] is not None,
             has_range=has_scores and ("range_start" in problem.arrays or "range_stop" in problem.arrays),
             has_mask=mask is not None,
-            mask_element=WORDS[ITEM_BYTES[mask.dtype] if mask else 1],
+            mask_element=WORDS[ITEM_BYTES[listed.dtype] if (listed := mask or draft) else 1],
             has_bias=bias is not None,
             bias_element=bias.dtype if bias else "float32",
             has_alibi=has_alibi,
@@ -43,6 +48,10 @@ class Features(NamedTuple):
             # The softmax divides by its factor, and takes it that a larger score has a larger weight.
             scales_first=bias is not None or has_alibi or not 1e-20 < (problem.softcap or problem.scale) < 1e20,
             has_dropout=problem.dropout > 0,
+            is_cached=isinstance(problem, Decode),
+            is_paged=table is not None,
+            page_number="i64" if table and ITEM_BYTES[table.dtype] == 8 else "int",
+            has_draft=draft is not None,
         )
 
 

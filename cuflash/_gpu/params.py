@@ -8,12 +8,13 @@ from cuflash._gpu.schema import TensorMap
 MAX_BATCH_AXES = 4
 MAX_AXES = 8
 UPLOAD_WORDS = 500  # parameters may take 4 KiB
+MERGED_PARTS = 16
 
-# The enumeration `Kind` of attention/arrays.cuh. Masks and scratch arrays have types that the source knows.
+# The enumeration `Kind` of attention/kinds.cuh. Masks and scratch arrays have types that the source knows.
 ABSENT, INLINE, OTHER = 0, 1, 9
 KINDS = {"int32": 2, "uint32": 3, "int64": 4, "uint64": 4, "float16": 5, "bfloat16": 6, "float32": 7, "float64": 8}
 
-TENSORS = ("q", "k", "v", "out", "dout", "dq", "dk", "dv")
+TENSORS = ("q", "k", "v", "out", "dout", "dq", "dk", "dv", "new_v")
 
 # The axes of each option that follow its batch axes: head, query and key.
 OPTIONS = {
@@ -23,6 +24,11 @@ OPTIONS = {
     **dict.fromkeys(("lse", "dlse"), "hq"),
     **dict.fromkeys(("mask", "mask_summary", "bias", "dbias"), "hqk"),
     **dict.fromkeys(("key_ranges", "range_summaries", "statistics", "dq_sums"), ""),
+    "start": "",
+    "block_table": "k",
+    "positions": "q",
+    **dict.fromkeys(("k_scale", "v_scale"), "h"),
+    **dict.fromkeys(("draft_mask", "cos", "sin"), "qk"),
 }
 
 
@@ -31,9 +37,13 @@ def _all(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
 
 
 class Tensor(Structure):
-    """Rows that start on multiples of 16 bytes, with contiguous channels that end on one."""
+    """Rows that start on multiples of 16 bytes, with contiguous channels that end on one; or any KV cache."""
 
-    _fields_ = (("data", c_void_p), *_all(c_int64, "batch_stride row_stride head_stride"), ("channels", c_int32))
+    _fields_ = (
+        ("data", c_void_p),
+        *_all(c_int64, "batch_stride row_stride head_stride channel_stride"),
+        ("channels", c_int32),
+    )
 
 
 class Option(Structure):
@@ -68,6 +78,7 @@ class Attention(Structure):
     _fields_ = (
         ("schedule", Schedule),
         *_all(c_int32, "sequences q_length kv_length q_heads heads_per_kv_head window_left window_right dq_strips"),
+        *_all(c_int32, "pages page_size most_decoded draft_length rotary_pairs rotary_positions rotary_interleaved"),
         ("batch_extents", c_int32 * MAX_BATCH_AXES),
         ("dropout_threshold", c_uint32),
         ("float_factors", FloatFactors),
@@ -85,6 +96,37 @@ class RowMap(Structure):
 
 class HopperParams(Structure):
     _fields_ = (*_all(RowMap, "q k v dout"), ("call", Attention))
+
+
+class Splits(Structure):
+    """See attention/pieces.cuh. A record stands for a unit that may be cut, and a slot holds one piece's result."""
+
+    _fields_ = (
+        *_all(c_void_p, "in_use units partials"),
+        *_all(c_int32, "teams members head_groups least_steps most_pieces most_cut cut_tiles records slot_rows ways"),
+    )
+
+
+class DecodeParams(Structure):
+    _fields_ = (("splits", Splits), ("call", Attention))
+
+
+class Rows(Structure):
+    _fields_ = (("data", c_void_p), ("strides", c_int64 * MAX_AXES), ("channel_stride", c_int64), ("kind", c_int32))
+
+
+class Part(Structure):
+    _fields_ = _all(Rows, "out lse")
+
+
+class Merge(Structure):
+    _fields_ = (
+        ("extents", c_uint64 * MAX_AXES),
+        ("chunks", c_uint64),
+        *_all(c_int32, "row_chunks count"),
+        ("result", Part),
+        ("parts", Part * MERGED_PARTS),
+    )
 
 
 class Axes(Structure):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from cuflash._gpu import params
-from cuflash._problem import ArraySpec
+from cuflash._problem import ITEM_BYTES, ArraySpec
 
 
 def round_up(value: int, step: int) -> int:
@@ -17,6 +17,13 @@ def ceil_div(value: int, step: int) -> int:
 def broadcast_strides(spec: ArraySpec) -> tuple[int, ...]:
     """The strides, with 0 for the axes of length 1."""
     return tuple(stride if extent > 1 else 0 for extent, stride in zip(spec.shape, spec.strides, strict=True))
+
+
+def has_whole_chunks(spec: ArraySpec) -> bool:
+    """Whether the rows along its last axis can be moved 16 bytes at a time."""
+    *strides, channel_stride = broadcast_strides(spec)
+    spans = (count * ITEM_BYTES[spec.dtype] for count in (*strides, spec.shape[-1]))
+    return spec.aligned and channel_stride == 1 and not any(span % 16 for span in spans)
 
 
 def fold(shape: Sequence[int], arrays: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]]]:

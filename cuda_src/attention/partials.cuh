@@ -1,0 +1,71 @@
+// Results over some of a row's keys, and how they add up: between the warps of a block, and between blocks.
+//
+// The order of the additions follows from the lengths alone, so the result is the same on every run.
+#pragma once
+
+#include "attention/forward.cuh"
+#include "attention/kv_cache.cuh"
+
+// Four channels of a weighted sum that is not yet normalised.
+struct Partial {
+  Softmax::Mass mass = {-infinity(), 0};
+  Vector<Real, 4> sums = {};
+
+  DEVICE void absorb(const Partial& other) {
+    const Real top = larger(mass.exponent, other.mass.exponent), base = top == -infinity() ? 0 : top;
+    const Real own = fast_exp2(mass.exponent - base), others = fast_exp2(other.mass.exponent - base);
+    mass = {top, multiply_add(mass.sum, own, other.mass.sum * others)};
+    UNROLL
+    for (int index = 0; index < 4; ++index) sums[index] = multiply_add(sums[index], own, other.sums[index] * others);
+  }
+};
+
+// One row of a piece's result, in the workspace.
+struct PartialRow {
+  Vector<Real, 4> sums[kValueSize / 4];
+  Softmax::Mass mass;
+
+  DEVICE Partial read(int channel) const { return {mass, sums[channel / 4]}; }
+  DEVICE void write(int channel, const Partial& partial) {
+    sums[channel / 4] = partial.sums;
+    if (channel == 0) mass = partial.mass;
+  }
+};
+
+DEVICE PartialRow& partial_row(const Splits& splits, int slot, int row) {
+  return static_cast<PartialRow*>(splits.partials)[i64(slot) * splits.slot_rows + row];
+}
+
+// The rows of a unit, which go through the query heads of one KV head for each token in turn.
+struct UnitRows {
+  int batch, begin;  // where the sequence's queries lie
+  int head, first_row;
+
+  DEVICE int query_of(const Attention& call, int row) const {
+    return u32(first_row + row) / u32(call.heads_per_kv_head);
+  }
+  DEVICE int head_of(const Attention& call, int row) const {
+    return head * call.heads_per_kv_head + u32(first_row + row) % u32(call.heads_per_kv_head);
+  }
+
+  // Writes four channels of the output, and lse along with the first.
+  DEVICE void finish(const Attention& call, int row, int channel, const Partial& partial) const {
+    const int query_head = head_of(call, row), query = begin + query_of(call, row);
+    const Real normalizer = conclude_row(call, batch, query_head, query, partial.mass.total(), channel == 0);
+    const Real scale = scale_of(call.v_scale, head);
+    Element* out = row_pointer(call.out, batch, query_head, query) + channel;
+    UNROLL
+    for (int index = 0; index < 4; index += 2) {
+      auto value = [&](int at) { return narrow<Element>(partial.sums[at] * normalizer * scale); };
+      if (channel + index < call.out.channels) {
+        *reinterpret_cast<Vector<Element, 2>*>(out + index) = {{value(index), value(index + 1)}};
+      }
+    }
+  }
+};
+
+// A unit with `count` pieces. The first left its result in `first_slot`, and the others from `later_slots` on.
+struct alignas(16) CutUnit {
+  UnitRows place;
+  int rows, count, first_slot, later_slots;
+};

@@ -1,0 +1,160 @@
+"""Launches of the kernels that read and write a KV cache."""
+
+import math
+
+from cuflash._gpu import decode_tiling, params, portable_tiling
+from cuflash._gpu.builder import Builder
+from cuflash._gpu.decode_tiling import Shape, Tiling
+from cuflash._gpu.driver import Device
+from cuflash._gpu.launch import MAX_BLOCKS, Plan
+from cuflash._gpu.source import Constant
+from cuflash._gpu.strides import ceil_div, has_whole_chunks, round_up
+from cuflash._problem import ITEM_BYTES, Append, ArraySpec, Decode
+
+_APPEND_THREADS = 128
+_COMBINE_WARPS = 4
+_MOST_CUT_TOKENS = 32  # with `num_splits`; longer queries have blocks enough without
+
+# With `batch_invariant`, every piece of every sequence needs a slot of its own, which these keep small.
+_INVARIANT_PIECES = 16
+_INVARIANT_KEYS = 512  # of a piece, at least
+_INVARIANT_ROWS = 8
+
+
+def plan_append(problem: Append, device: Device) -> Plan:
+    """The new keys take the place of queries, so that they are staged, packed and rotated as those are."""
+    names = {"new_k": "q", "cu_seqlens": "cu_seqlens_q"}
+    arrays = {names.get(name, name): spec for name, spec in problem.arrays.items()}
+    builder = Builder(rows := Decode(arrays, 1.0, rotary_interleaved=problem.rotary_interleaved), device)
+    row_bytes = (round_up(rows.head_size, 16) + round_up(rows.value_size, 16)) * ITEM_BYTES[rows.dtype]
+    chunks = math.prod(arrays["q"].shape[:-1]) * row_bytes // 16
+    builder.launch(builder.program("append", _constants(rows), _APPEND_THREADS), ceil_div(chunks, _APPEND_THREADS))
+    return builder.finish()
+
+
+def decode(builder: Builder, problem: Decode) -> None:
+    if 0 in problem.arrays["out"].shape:
+        return
+    group = problem.q_heads // problem.kv_heads
+    if problem.q_length * problem.q_heads > MAX_BLOCKS // 2:
+        raise ValueError(f"q has {problem.q_length * problem.q_heads} rows, and the limit is {MAX_BLOCKS // 2}")
+    sizes = round_up(problem.head_size, 16), round_up(problem.value_size, 16)
+    shape = Shape(problem.dtype, "k_scale" in problem.arrays, *sizes, _expected_rows(problem, group))
+    tiling = decode_tiling.choose(shape, builder.device)
+    tokens = min(problem.q_length, builder.most_decoded)
+    has_fixed_cuts = problem.batch_invariant or problem.num_splits is not None
+    splits, blocks, slots = (_fixed_cuts if has_fixed_cuts else _even_shares)(builder, problem, tiling, tokens)
+
+    # Past its sums, a `PartialRow` of attention/partials.cuh has a mass, padded to the size of four sums.
+    row_bytes = (shape.value_size + 4) * (8 if problem.dtype == "float64" else 4)
+    scratch_bytes = {
+        "in_use": round_up(splits.records, 16),
+        "units": 32 * splits.records,
+        "partials": slots * splits.slot_rows * row_bytes,
+    }
+    scratch = {name: builder.scratch(ArraySpec.compact((size,), "uint8")) for name, size in scratch_bytes.items()}
+
+    def launch(name: str, constants: dict[str, Constant], warps: int, blocks: int, shared_bytes: int = 0) -> None:
+        program = builder.program(
+            name,
+            constants,
+            32 * warps,
+            structure=params.DecodeParams,
+            sees_scores=name != "combine",
+            shared_bytes=shared_bytes,
+            starts_early=tiling.starts_early,
+        )
+        added = builder.launch(program, blocks)
+        added.params.splits = splits
+        for field, operand in scratch.items():
+            added.bind(added.params.splits, field, operand)
+
+    constants = {**_constants(problem), **tiling._asdict(), "has_fixed_cuts": has_fixed_cuts}
+    constants["on_tensor_cores"] = portable_tiling.on_tensor_cores(problem.dtype, builder.device)
+    for name in ("least_steps", "members", "waves", "combining_blocks", "starts_early"):
+        del constants[name]
+    launch("decode" if tiling.stages else "decode_simple", constants, tiling.warps, blocks, tiling.shared_bytes(shape))
+    if slots:
+        launch(
+            "combine",
+            {"is_quantized": shape.is_quantized},
+            _COMBINE_WARPS,
+            tiling.combining_blocks * builder.device.multiprocessors,
+        )
+
+
+def _constants(problem: Decode) -> dict[str, Constant]:
+    """For attention/kv_cache.cuh and attention/rotary.cuh."""
+    return {
+        "is_quantized": "k_scale" in problem.arrays,
+        "has_whole_chunks": all(has_whole_chunks(problem.arrays[name]) for name in ("k", "v")),
+        "has_rotary": "cos" in problem.arrays,
+    }
+
+
+def _expected_rows(problem: Decode, group: int) -> int:
+    if problem.batch_invariant:  # the tiling shapes the sums, so the batch must have no say in it
+        return group
+    if problem.packed:
+        return group * ceil_div(problem.q_length, max(problem.sequence_shape[0], 1))
+    return group * problem.q_length
+
+
+def _matrices(problem: Decode) -> int:
+    """One for each KV head of each segment; see attention/schedule.cuh."""
+    return (problem.sequence_shape[0] + 2 * problem.packed) * problem.kv_heads
+
+
+def _even_shares(builder: Builder, problem: Decode, tiling: Tiling, tokens: int) -> tuple[params.Splits, int, int]:
+    """The splits, the number of blocks and the number of slots."""
+    rows = tokens * (problem.q_heads // problem.kv_heads)
+    room = builder.device.multiprocessors * tiling.resident_blocks * tiling.waves
+    members = math.gcd(problem.kv_heads, tiling.members)
+    teams = ceil_div(room, members) if room < members else room // members
+    blocks = teams * members
+    pieces = ceil_div(blocks, max(problem.sequence_shape[0] * problem.kv_heads, 1))
+    splits = params.Splits(
+        teams=teams,
+        members=members,
+        head_groups=problem.kv_heads // members,
+        least_steps=tiling.least_steps,
+        records=blocks,
+        slot_rows=min(rows, tiling.tile_rows),
+        ways=_ways(pieces),
+    )
+    return splits, blocks, 2 * blocks
+
+
+def _fixed_cuts(builder: Builder, problem: Decode, tiling: Tiling, tokens: int) -> tuple[params.Splits, int, int]:
+    group = problem.q_heads // problem.kv_heads
+    if problem.num_splits is None:
+        pieces, least_steps = _INVARIANT_PIECES, ceil_div(_INVARIANT_KEYS, tiling.tile_keys)
+        most_cut = ceil_div(_INVARIANT_ROWS, group)
+    else:
+        pieces, least_steps, most_cut = problem.num_splits, 1, _MOST_CUT_TOKENS
+    ways = _ways(pieces)
+    pieces = max(min(pieces, ceil_div(problem.kv_length, least_steps * tiling.tile_keys)), 1)
+    cut_rows = min(tokens, most_cut) * group
+    cut_tiles, matrices = ceil_div(cut_rows, tiling.tile_rows), _matrices(problem)
+    # Uncut units take turns on as many blocks as it takes to fill the card.
+    room = builder.device.multiprocessors * tiling.resident_blocks
+    turns = max(cut_tiles * pieces, min(ceil_div(tokens * group, tiling.tile_rows), ceil_div(room, problem.kv_heads)))
+    if matrices * turns > MAX_BLOCKS:
+        raise ValueError(f"the call needs {matrices * turns} blocks, and the limit is {MAX_BLOCKS}; split the batch")
+    splits = params.Splits(
+        teams=turns,
+        head_groups=problem.kv_heads,
+        least_steps=least_steps,
+        most_pieces=pieces,
+        most_cut=most_cut,
+        cut_tiles=cut_tiles,
+        records=matrices * cut_tiles,
+        slot_rows=min(cut_rows, tiling.tile_rows),
+        ways=ways,
+    )
+    return splits, matrices * turns, splits.records * pieces if pieces > 1 else 0
+
+
+def _ways(pieces: int) -> int:
+    """Enough groups of lanes for kernels/combine.cu to read that many pieces at once."""
+    return min(1 << (ceil_div(pieces, 8) - 1).bit_length(), 8)

@@ -1,0 +1,93 @@
+"""Tile sizes for decoding. They follow from shapes and from the card, never from lengths."""
+
+from itertools import product
+from typing import NamedTuple
+
+from cuflash._gpu.driver import Device
+from cuflash._gpu.portable_tiling import on_tensor_cores
+from cuflash._gpu.strides import ceil_div, round_up
+from cuflash._problem import ITEM_BYTES
+
+_RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block on it
+_BOOKKEEPING_BYTES = 1024
+_STAGE_BYTES = 32768
+
+
+class Shape(NamedTuple):
+    dtype: str
+    is_quantized: bool
+    head_size: int  # both in multiples of 16
+    value_size: int
+    rows: int  # the query heads of one KV head, times the tokens that a sequence is expected to have
+
+
+class Tiling(NamedTuple):
+    """See kernels/decode.cu and attention/pieces.cuh. With no stages, it is one of kernels/decode_simple.cu."""
+
+    tile_rows: int
+    tile_keys: int
+    slices: int
+    bands: int
+    band_channels: int
+    stages: int
+    resident_blocks: int
+    holds_queries: bool = False
+    prefetches: bool = False
+    evicts_first: bool = False
+    starting_steps: int = 2
+    least_steps: int = 4  # of a block's share, its starting steps included
+    members: int = 8  # of a team, at most
+    waves: int = 1
+    combining_blocks: int = 4  # on a multiprocessor
+    starts_early: bool = True
+
+    @property
+    def warps(self) -> int:
+        return self.tile_rows // 16 * self.slices * self.bands
+
+    def stage_bytes(self, shape: Shape) -> int:
+        item_bytes = 1 if shape.is_quantized else ITEM_BYTES[shape.dtype]
+        sizes = shape.head_size, self.bands * self.band_channels
+        return self.tile_keys * sum(round_up(size * item_bytes, 128) for size in sizes)
+
+    def shared_bytes(self, shape: Shape) -> int:
+        if not self.stages:
+            return 0
+        queries = self.tile_rows * round_up(shape.head_size * ITEM_BYTES[shape.dtype], 128)
+        results = self.slices * self.tile_rows * (4 * self.bands * self.band_channels + 40)
+        return queries + round_up(max(self.stages * self.stage_bytes(shape), results), 1024) + _BOOKKEEPING_BYTES
+
+
+def choose(shape: Shape, device: Device) -> Tiling:
+    is_narrow = ITEM_BYTES[shape.dtype] == 2
+    if is_narrow if shape.is_quantized else on_tensor_cores(shape.dtype, device):
+        costs = dict(_candidates(shape, device))
+        if costs:
+            return min(costs, key=costs.__getitem__)
+    bands = ceil_div(shape.value_size, 64 if shape.dtype == "float64" else 128)
+    return Tiling(16, 16, 1, bands, _band(shape, bands), stages=0, resident_blocks=max(8 // bands, 1))
+
+
+def _band(shape: Shape, bands: int) -> int:
+    return round_up(ceil_div(shape.value_size, bands), 16)
+
+
+def _candidates(shape: Shape, device: Device) -> list[tuple[Tiling, tuple[int, ...]]]:
+    """Those that fit, each with what speaks against it, the weightiest first."""
+    is_narrow = ITEM_BYTES[shape.dtype] == 2
+    bands = 1 << (ceil_div(shape.value_size, 256 if is_narrow else 128) - 1).bit_length()
+    band = _band(shape, bands)
+    found = []
+    for rows, slices, slice_keys, stages in product((16, 32, 64), (1, 2, 4), (16, 32, 64), (1, 2, 3, 4)):
+        holds_queries = is_narrow and shape.head_size // 4 + band // 2 + slice_keys // 2 <= 112
+        tiling = Tiling(rows, slices * slice_keys, slices, bands, band, stages, 1, holds_queries)
+        room = (device.shared_bytes + _RESERVED_BYTES) // (tiling.shared_bytes(shape) + _RESERVED_BYTES)
+        blocks = min(room, 8 // tiling.warps, 2)
+        sums = band // 2 + slice_keys // 2
+        if not blocks or not 4 <= tiling.tile_keys // tiling.warps <= 32 or sums > (136 if is_narrow else 80):
+            continue
+        stage_bytes = tiling.stage_bytes(shape)
+        misfit = abs(rows.bit_length() - min(max(shape.rows - 1, 8).bit_length() + 1, 7))
+        cost = misfit, stages == 1, -min(blocks * tiling.warps, 8), -blocks, abs(stage_bytes - _STAGE_BYTES), -stages
+        found.append((tiling._replace(resident_blocks=blocks), cost))
+    return found
