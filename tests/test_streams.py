@@ -4,7 +4,10 @@ import contextlib
 
 import numpy as np
 import pytest
+from support.cache_cases import CacheCase
+from support.cache_truth import assert_decoded
 from support.frameworks import assert_accurate, assert_identical, convert, inputs, to_numpy, torch_device
+from support.variants import PAGED
 
 import cuflash
 
@@ -187,3 +190,56 @@ def test_64k_tokens_of_a_fused_qkv_need_no_memory_beyond_out_and_lse(gpu):
     used = gpu.bytes_allocated_by(lambda: cuflash.attention(q, k, v, causal=True, layout="bhsd", return_lse=True))
     needed = 65536 * 4 * (64 * 2 + 4)
     assert needed <= used <= needed + 2**20, f"{used} bytes were allocated for results of {needed}"
+
+
+def test_one_graph_of_append_and_decode_stays_right_as_the_lengths_grow(gpu):
+    q, k, v, _ = PAGED.inputs(3000, 3000, batch=(2,), heads=(4, 1))
+    table = np.random.default_rng(0).permutation(400).reshape(2, 200).astype(np.int32)
+    *caches, table = on(gpu, [*np.full((2, 400, 16, 1, 64), np.nan, np.float16), table])
+
+    def token(slots):
+        return on(gpu, [*(x[[0, 1], slots][:, None] for x in (q, k, v)), np.array(slots), np.array(slots) + 1])
+
+    held = new_q, new_k, new_v, start, lengths = token([0, 0])
+
+    def generate():
+        cuflash.append(*caches, new_k, new_v, start, block_table=table)
+        return cuflash.decode(new_q, *caches, lengths, block_table=table, return_lse=True)
+
+    generate()
+    replay, found = gpu.capture(generate)
+    done = [0, 0]
+    for slots in ([0, 0], [1, 1], [15, 2], [16, 3], [17, 700], [2998, 701], [2999, 2000]):
+        # The tokens in between arrive outside the graph, as a prompt would.
+        spans = list(map(slice, done, slots))
+        between = on(gpu, [np.concatenate([x[0, spans[0]], x[1, spans[1]]]) for x in (k, v)])
+        cuflash.append(*caches, *between, done, block_table=table, cu_seqlens=np.cumsum([0, *np.subtract(slots, done)]))
+        for target, source in zip(held, token(slots), strict=True):
+            gpu.copy(target, source)
+        gpu.synchronize()
+        replay()
+        gpu.synchronize()
+        done = [slot + 1 for slot in slots]
+        assert_decoded(*map(to_numpy, found), to_numpy(new_q), k, v, done)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_host_tables_are_refused_during_capture(gpu):
+    *arrays, options = CacheCase(PAGED, (1, 1), (40, 9)).decode()
+    q, k_cache, v_cache, lengths = on(gpu, arrays)
+    new, table = q[:, :, :2], options["block_table"]
+    (device_table,) = on(gpu, [table])
+    calls = {
+        "block_table": lambda: cuflash.decode(q, k_cache, v_cache, lengths, block_table=table),
+        "cache_lens": lambda: cuflash.decode(q, k_cache, v_cache, 9, block_table=device_table),
+        "start": lambda: cuflash.append(k_cache, v_cache, new, new, 3, block_table=device_table),
+    }
+
+    def record():
+        for name, call in calls.items():
+            with pytest.raises(ValueError, match=f"{name} is on the host"):
+                call()
+
+    for call in calls.values():
+        call()
+    gpu.capture(record)

@@ -4,11 +4,13 @@ import ctypes
 from typing import Any, NamedTuple
 
 from cuflash._problem import ITEM_BYTES, ArraySpec
+from cuflash._validate.common import CACHES
 
 HOST_DEVICES = (1, 3)  # plain and pinned memory
 CUDA_DEVICES = (2, 13)  # device and managed memory
 BFLOAT_CODE = 4
 _KINDS = {0: "int", 1: "uint", 2: "float", BFLOAT_CODE: "bfloat", 5: "complex", 6: "bool"}
+_E4M3_CODE = 10
 _READ_ONLY, _COPIED = 1, 2
 
 
@@ -52,6 +54,7 @@ class Borrowed(NamedTuple):
     address: int
     spec: ArraySpec
     writeable: bool
+    fp8: bool  # e4m3, which `spec` calls uint8
 
 
 def borrow(name: str, array: Any, stream: int | None) -> Borrowed:
@@ -61,7 +64,9 @@ def borrow(name: str, array: Any, stream: int | None) -> Borrowed:
     except TypeError:
         capsule = array.__dlpack__(stream=stream)
     tensor, flags = open_capsule(name, capsule)
+    fp8 = tensor.code == _E4M3_CODE and name in CACHES
     dtype = "bool" if (tensor.code, tensor.bits) == (6, 8) else f"{_KINDS.get(tensor.code, 'other')}{tensor.bits}"
+    dtype = "uint8" if fp8 else dtype
     if dtype not in ITEM_BYTES or tensor.lanes != 1:
         raise TypeError(f"{name} must have a bool, integer or float dtype, got DLPack's {dtype} x {tensor.lanes}")
     spec = ArraySpec.compact(tuple(tensor.shape[axis] for axis in range(tensor.ndim)), dtype)
@@ -70,7 +75,7 @@ def borrow(name: str, array: Any, stream: int | None) -> Borrowed:
         size = ITEM_BYTES[dtype]
         strides = (ctypes.c_int64(tensor.strides[axis] * size).value // size for axis in range(tensor.ndim))
         spec = spec._replace(strides=tuple(strides))
-    return Borrowed(capsule, (tensor.data or 0) + tensor.byte_offset, spec, not flags & (_READ_ONLY | _COPIED))
+    return Borrowed(capsule, (tensor.data or 0) + tensor.byte_offset, spec, not flags & (_READ_ONLY | _COPIED), fp8)
 
 
 def open_capsule(name: str, capsule: Any) -> tuple[_Tensor, int]:

@@ -12,6 +12,7 @@ from cuflash._arrays import Arrays, _capsule, find, foreign_option, framework_of
 from cuflash._host import numpy_dtype
 from cuflash._settings import Settings
 from cuflash._validate import label
+from cuflash._validate.common import CACHES
 from cuflash._values import extent, view_at
 
 
@@ -23,31 +24,35 @@ class DLPackFramework:
         self._lock = threading.Lock()
 
     def call(self, arrays: Arrays, settings: Settings) -> Arrays:
-        views = {
-            name: _view(name, value, writes=name == "out" and "dout" not in arrays)
-            if find(value) is self
-            else self._neighbour(name, value, arrays)
-            for name, value in arrays.items()
-        }
-        results = framework_of(views["q"]).call(views, settings)
-        if not isinstance(views["q"], np.ndarray):
-            self._hold_until_done(views)
-        return {name: arrays[name] if name in arrays else _like(arrays["q"], results[name]) for name in results}
+        written = CACHES if settings.operation == "append" else () if "dout" in arrays else ("out",)
+        first, views, fp8 = next(iter(arrays)), {}, False
+        for name, value in arrays.items():
+            if find(value) is self:
+                borrowed, ordinal = _borrow(name, value)
+                views[name], fp8 = _view(name, borrowed, ordinal, writes=name in written), fp8 or borrowed.fp8
+            else:
+                views[name] = self._neighbour(name, value, arrays)
+        if fp8:  # CuPy has no such dtype, and bytes are taken for it if they come with a scale.
+            views.setdefault("k_scale", 1.0)
+        results = framework_of(views[first]).call(views, settings)
+        if not isinstance(views[first], np.ndarray):
+            self._hold_until_done(views[first].device, views)
+        return {name: arrays[name] if name in arrays else _like(arrays[first], results[name]) for name in results}
 
     def host_option(self, array: Any) -> NDArray[Any] | None:
         on_host = array.__dlpack_device__()[0] in _capsule.HOST_DEVICES
-        return np.asarray(_view("an option", array, writes=False)) if on_host else None
+        return np.asarray(_view("an option", *_borrow("an option", array), writes=False)) if on_host else None
 
     def _neighbour(self, name: str, value: Any, arrays: Arrays) -> Any:
         """A producer with no namespace gets NumPy or CuPy results, so it may hand those back."""
         framework = find(value)
         return value if framework and framework.name in ("NumPy", "CuPy") else foreign_option(name, value, self, arrays)
 
-    def _hold_until_done(self, views: Arrays) -> None:
+    def _hold_until_done(self, device: Any, views: Arrays) -> None:
         """The producer's allocator knows nothing of CuPy's stream, so its memory is let go only after the kernels."""
         import cupy
 
-        with views["q"].device as device, self._lock:
+        with device, self._lock:
             stream = cupy.cuda.get_current_stream()
             if _gpu.device(device.id).capturing(stream.ptr):
                 return  # A graph's inputs are the caller's to keep.
@@ -59,16 +64,22 @@ class DLPackFramework:
 FRAMEWORK = DLPackFramework()
 
 
-def _view(name: str, array: Any, *, writes: bool) -> Any:
+def _borrow(name: str, array: Any) -> tuple[_capsule.Borrowed, int | None]:
+    """The memory, and its GPU's ordinal."""
     kind, ordinal = array.__dlpack_device__()
     if kind not in (*_capsule.HOST_DEVICES, *_capsule.CUDA_DEVICES):
         raise ValueError(f"{label(name)} must be on the CPU or a CUDA device, got DLPack device type {int(kind)}")
-    on_gpu = kind in _capsule.CUDA_DEVICES
-    capsule, address, spec, writeable = _capsule.borrow(label(name), array, _stream(ordinal) if on_gpu else None)
+    if kind in _capsule.HOST_DEVICES:
+        return _capsule.borrow(label(name), array, None), None
+    return _capsule.borrow(label(name), array, _stream(ordinal)), ordinal
+
+
+def _view(name: str, borrowed: _capsule.Borrowed, ordinal: int | None, *, writes: bool) -> Any:
+    capsule, address, spec, writeable, _ = borrowed
     if writes and not writeable:
-        raise ValueError("out must be writeable, but its producer exports it as read-only or as a copy")
+        raise ValueError(f"{name} must be writeable, but its producer exports it as read-only or as a copy")
     dtype = numpy_dtype(spec.dtype)
-    if not on_gpu:
+    if ordinal is None:
         return view_at(address, spec, readonly=not writes, owner=capsule).view(dtype)
 
     import cupy
@@ -89,10 +100,10 @@ def _stream(ordinal: int) -> int:
     return int(cupy.cuda.get_current_stream(ordinal).ptr) or 1  # DLPack's name for the default stream
 
 
-def _like(q: Any, result: Any) -> Any:
-    if not hasattr(q, "__array_namespace__"):
+def _like(first: Any, result: Any) -> Any:
+    if not hasattr(first, "__array_namespace__"):
         return result
-    return q.__array_namespace__().from_dlpack(_BFloat16(result) if result.dtype.name == "bfloat16" else result)
+    return first.__array_namespace__().from_dlpack(_BFloat16(result) if result.dtype.name == "bfloat16" else result)
 
 
 class _BFloat16:

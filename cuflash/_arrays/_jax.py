@@ -11,9 +11,14 @@ from numpy.typing import NDArray
 
 from cuflash import _checks, _values
 from cuflash._arrays import Arrays, _xla, foreign_option
+from cuflash._arrays._merge_gradient import merge_gradients
+from cuflash._problem import Problem
 from cuflash._settings import Settings
 from cuflash._validate import Validated
 from cuflash._validate.common import IN_LAYOUT
+
+# NumPy constants are how JAX programs usually hold these.
+_CONSTANTS = ("mask", "bias", "draft_mask", "cos", "sin")
 
 
 class JaxFramework:
@@ -23,8 +28,7 @@ class JaxFramework:
         if "out" in arrays and "dout" not in arrays:
             raise ValueError("out= cannot be used with JAX, whose arrays are immutable; use the returned array")
         for name, value in arrays.items():
-            # NumPy constants are how JAX programs usually hold a fixed mask.
-            if not isinstance(value, jax.Array) and not (name in ("mask", "bias") and isinstance(value, np.ndarray)):
+            if not isinstance(value, jax.Array) and not (name in _CONSTANTS and isinstance(value, np.ndarray)):
                 arrays[name] = foreign_option(name, value, self, arrays)
         seed = arrays.get("seed")
         if seed is not None and _is_key(seed):
@@ -67,7 +71,7 @@ def _narrow(name: str, array: Any) -> Any:
     """Saturates a host array where JAX's own conversion to 32 bits would wrap or overflow."""
     if not isinstance(array, np.ndarray) or array.dtype == jax.dtypes.canonicalize_dtype(array.dtype):
         return array
-    if name == "mask":
+    if name in ("mask", "draft_mask"):
         return array != 0
     limits = np.finfo(np.float32) if array.dtype.kind == "f" else np.iinfo(np.int32)
     return np.where(np.isinf(array), array, np.clip(array, limits.min, limits.max)).astype(limits.dtype)
@@ -94,6 +98,8 @@ def _on_host(array: Any) -> bool:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _call(arrays: Arrays, settings: Settings) -> Arrays:
+    if settings.operation != "attention":
+        return (_merge if settings.operation == "merge" else _xla.bind)(_xla.vary_like(arrays, arrays), settings)
     validated = _xla.validate_operands(arrays, settings)
     operands = {name: _regular(name, array, validated) for name, array in arrays.items()}
     operands = _xla.vary_like(operands, operands)  # so that JAX sums the gradient of what the shards share
@@ -106,6 +112,7 @@ def _call(arrays: Arrays, settings: Settings) -> Arrays:
 def _regular(name: str, array: Any, validated: Validated) -> Any:
     """Gives the arrays of unpacked input all their axes, and one batch axis at least, so that vmap can add its own."""
     problem = validated.problem
+    assert isinstance(problem, Problem)
     if problem.packed or name == "seed" or (name in IN_LAYOUT and problem.batch_shape):
         return array
     array = array.reshape(problem.arrays[name].shape)
@@ -138,3 +145,19 @@ def _backward(settings: Settings, saved: tuple[Arrays, dict[str, None]], cotange
 
 
 _attention.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _merge(parts: Arrays, settings: Settings) -> Arrays:
+    return _xla.bind(parts, settings)
+
+
+def _merge_forward(parts: Arrays, settings: Settings) -> tuple[Arrays, Arrays]:
+    return _merge(parts, settings), parts
+
+
+def _merge_backward(settings: Settings, parts: Arrays, cotangents: Arrays) -> tuple[Arrays]:
+    return (merge_gradients(jnp, jnp.asarray, parts, cotangents["out"], cotangents["lse"], settings.layout),)
+
+
+_merge.defvjp(_merge_forward, _merge_backward)

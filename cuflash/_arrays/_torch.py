@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from cuflash import _call
 from cuflash._arrays import Arrays
 from cuflash._arrays._adapter import Adapter, Signature
+from cuflash._arrays._merge_gradient import merge_gradients
 from cuflash._host import numpy_dtype
 from cuflash._problem import ArraySpec
 from cuflash._settings import Settings
@@ -40,6 +41,8 @@ class TorchAdapter(Adapter):
         if _compiling():  # A graph break: torch.compile must not trace code that works on addresses.
             results: Arrays = torch.compiler.disable(self.call)(arrays, settings)
             return results
+        if settings.operation != "attention":
+            return _plain_cache_call(arrays, settings) or _cache_call(arrays, settings)
         if len(arrays) == 3 and (plain := _plain_call(arrays, settings)):
             return plain
         self.adopt(arrays)
@@ -98,7 +101,7 @@ class TorchAdapter(Adapter):
         tensor = array.detach().cpu()
         if tensor.dtype == torch.bfloat16:
             return np.asarray(tensor.view(torch.int16).numpy()).view(numpy_dtype("bfloat16"))
-        return np.asarray(tensor.numpy())
+        return np.asarray((tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor).numpy())
 
     def assign(self, array: Any, values: NDArray[Any]) -> None:
         array.detach().copy_(torch.from_numpy(values.view(f"i{values.itemsize}")).view(array.dtype))
@@ -141,6 +144,49 @@ def _plain_call(arrays: Arrays, settings: Settings) -> Arrays | None:
     return results
 
 
+def _plain_cache_call(arrays: Arrays, settings: Settings) -> Arrays | None:
+    """The same for `decode`, `append` and `merge`, when every argument is an ordinary tensor on one device."""
+    if _any_autocast() or forward_ad._current_level >= 0:
+        return None
+    key: list[Any] = [settings, *arrays]
+    addresses = []
+    try:
+        for tensor in arrays.values():
+            if type(tensor) is not torch.Tensor or tensor.requires_grad or not (address := tensor.data_ptr()):
+                return None
+            addresses.append(address)
+            strides = tensor.stride()
+            negated = 1 not in strides and tensor.is_neg()
+            key += tensor.shape, strides, tensor.dtype, tensor.get_device(), address % 16, negated
+    except RuntimeError:
+        return None
+    slot = _slot(*key)
+    if not slot:
+        if len({tensor.device for tensor in arrays.values()}) > 1:
+            return None
+        slot.append(
+            _call.prepare(FRAMEWORK, settings, tuple(arrays), *(FRAMEWORK.locate(x)[0] for x in arrays.values()))
+        )
+    results: Arrays = slot[0].run(arrays, addresses)
+    return results
+
+
+def _cache_call(arrays: Arrays, settings: Settings) -> Arrays:
+    FRAMEWORK.adopt(arrays)
+    if _any_autocast() and "k_cache" in arrays:
+        _autocast(arrays)
+    if not _differentiated(arrays):
+        return _call.run(FRAMEWORK, arrays, settings)
+    if settings.operation != "merge":
+        name = next(name for name, array in arrays.items() if getattr(array, "requires_grad", False))
+        raise ValueError(
+            f"cuflash.{settings.operation} has no gradient, but {label(name)} requires one; use torch.no_grad(), or "
+            "train with cuflash.attention"
+        )
+    out, lse = _Merge.apply(arrays, settings, *arrays.values())
+    return {"out": out, "lse": lse}
+
+
 @functools.lru_cache(maxsize=1024)
 def _slot(*key: Any) -> list[Any]:
     """Where the prepared call for `key` is kept."""
@@ -148,9 +194,11 @@ def _slot(*key: Any) -> list[Any]:
 
 
 def _autocast(arrays: Arrays) -> None:
-    kind = "cuda" if arrays["q"].is_cuda else "cpu"
+    """A cache is never cast, so the new tokens take its dtype, unless that is fp8."""
+    kind = "cuda" if next(iter(arrays.values())).is_cuda else "cpu"
     if torch.is_autocast_enabled(kind):
-        dtype = torch.get_autocast_dtype(kind)
+        cache = arrays.get("k_cache")
+        dtype = torch.get_autocast_dtype(kind) if cache is None or cache.itemsize == 1 else cache.dtype
         for name in ("q", "k", "v", "dout"):
             if name in arrays and arrays[name].dtype in (torch.float16, torch.bfloat16, torch.float32):
                 arrays[name] = arrays[name].to(dtype)
@@ -164,7 +212,7 @@ def _differentiated(arrays: Arrays) -> bool:
     if forward_ad._current_level >= 0:
         tensors = (array for array in arrays.values() if isinstance(array, torch.Tensor))
         if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-            raise NotImplementedError("cuflash.attention has no forward-mode derivative")
+            raise NotImplementedError("cuflash has no forward-mode derivative")
     return False
 
 
@@ -199,6 +247,20 @@ class _Attention(torch.autograd.Function):
         needed = dict(zip(_DIFFERENTIABLE, ctx.needs_input_grad[2:], strict=True))
         gradients = _backward(arrays, _with_results(ctx.settings, False, needed["bias"]))
         return None, None, *(gradients[f"d{name}"] if needs else None for name, needs in needed.items())
+
+
+class _Merge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, arrays: Arrays, settings: Settings, *parts: Any) -> tuple[Any, Any]:
+        results = _call.run(FRAMEWORK, arrays, settings)
+        ctx.names, ctx.layout = tuple(arrays), settings.layout
+        ctx.save_for_backward(*parts)
+        return results["out"], results["lse"]
+
+    @staticmethod
+    def backward(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
+        parts = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+        return None, None, *merge_gradients(torch, torch.Tensor.to, parts, dout, dlse, ctx.layout).values()
 
 
 class _NoSecondDerivative(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""A JAX primitive for both passes, which XLA runs as a callback on its own buffers and stream.
+"""A JAX primitive for every operation, which XLA runs as a callback on its own buffers and stream.
 
 Being a primitive, it learns its platform when it is lowered, and can fold vmap's axis into the batch.
 Its operands are what `_jax` makes of the arguments: the seed, for one, is two uint32.
@@ -33,7 +33,8 @@ _primitive.multiple_results = True
 
 def bind(operands: Arrays, settings: Settings) -> Arrays:
     results = _primitive.bind(*operands.values(), names=tuple(operands), settings=settings)
-    return vary_like(dict(zip(validate_operands(operands, settings).results, results, strict=True)), operands)
+    validated = validate_operands(operands, settings)
+    return vary_like(dict(zip((*validated.overwritten, *validated.results), results, strict=True)), operands)
 
 
 def vary_like(arrays: Arrays, others: Arrays) -> Arrays:
@@ -62,12 +63,15 @@ def _validated(arrays: tuple[tuple[str, tuple[int, ...], Any], ...], settings: S
     return validate({name: ArraySpec.compact(shape, str(dtype)) for name, shape, dtype in arrays}, settings)
 
 
-def _result_types(validated: Validated) -> list[Any]:
-    return [jax.core.ShapedArray(spec.shape, numpy_dtype(spec.dtype)) for spec in validated.results.values()]
+def _result_types(validated: Validated, operands: Arrays) -> list[Any]:
+    """A cache that is appended to is both an operand and a result."""
+    caches = [jax.core.ShapedArray(operands[name].shape, operands[name].dtype) for name in validated.overwritten]
+    return caches + [jax.core.ShapedArray(spec.shape, numpy_dtype(spec.dtype)) for spec in validated.results.values()]
 
 
 def _abstract(*operands: Any, names: Names, settings: Settings) -> list[Any]:
-    return _result_types(validate_operands(dict(zip(names, operands, strict=True)), settings))
+    arrays = dict(zip(names, operands, strict=True))
+    return _result_types(validate_operands(arrays, settings), arrays)
 
 
 _jitted = jax.jit(_primitive.bind, static_argnames=("names", "settings"))
@@ -78,7 +82,12 @@ def _eager(*operands: Any, names: Names, settings: Settings) -> Any:
         return _jitted(*operands, names=names, settings=settings)
 
 
-def _no_second_derivative(*operands: Any, **parameters: Any) -> None:
+def _no_derivative(*operands: Any, names: Names, settings: Settings) -> None:
+    if settings.operation != "attention":
+        raise ValueError(
+            f"cuflash.{settings.operation} has no gradient; wrap its inputs in jax.lax.stop_gradient, or train with "
+            "cuflash.attention"
+        )
     raise NotImplementedError("cuflash.attention has no second derivative")
 
 
@@ -89,7 +98,9 @@ def _batched(operands: Any, axes: Any, *, names: Names, settings: Settings) -> t
     }
     size = len(next(iter(mapped.values())))
     # One more batch axis would renumber dropout's sequences and sum dsinks over the examples. Packed input has none.
-    if "seed" in names or "cu_seqlens_q" in names or "sinks" in mapped or ("sinks" in names and "dout" in names):
+    apart = "seed" in names or "cu_seqlens_q" in names or "sinks" in mapped or ("sinks" in names and "dout" in names)
+    # Nor can a cache take another, or 2-D and packed parts of `merge`.
+    if apart or "k_cache" in names or ("out0" in names and arrays["out0"].ndim - ("out0" in mapped) <= 3):
 
         def one_example(example: Arrays) -> Any:
             return _primitive.bind(*{**arrays, **example}.values(), names=names, settings=settings)
@@ -105,35 +116,47 @@ def _batched(operands: Any, axes: Any, *, names: Names, settings: Settings) -> t
 
 
 def _lower(platform: str, *operands: Any, names: Names, settings: Settings) -> Any:
-    validated = validate_operands(dict(zip(names, operands, strict=True)), settings)
-    types = _result_types(validated)
+    arrays = dict(zip(names, operands, strict=True))
+    validated = validate_operands(arrays, settings)
+    types = _result_types(validated, arrays)
+    # XLA copies an aliased operand first, unless it is donated or has no other use.
+    aliases = {names.index(name): index for index, name in enumerate(validated.overwritten)}
     if not any(math.prod(result.shape) for result in types):
         return [jnp.zeros(result.shape, result.dtype) for result in types]
     if platform == "cpu":
         fill = _host_function(validated)
-        return buffer_callback(lambda context, results, *inputs: fill(*inputs, *results), types)(*operands)
+        call = buffer_callback(lambda _, results, *inputs: fill(inputs, results), types, input_output_aliases=aliases)
+        return call(*operands)
     if settings.backend == "cpu":
-        return jax.pure_callback(functools.partial(_on_copies, _host_function(validated), types), types, *operands)
+        return jax.pure_callback(functools.partial(_on_copies, validated, _host_function(validated)), types, *operands)
     launcher = _Launcher(validated)
     workspace = jax.ShapeDtypeStruct((math.ceil(launcher.workspace_bytes / 4),), np.uint32)
-    return buffer_callback(launcher, [*types, workspace])(*operands)[:-1]
+    return buffer_callback(launcher, [*types, workspace], input_output_aliases=aliases)(*operands)[:-1]
 
 
 def _host_function(validated: Validated) -> Callable[..., None]:
     compute = host_runner(validated.problem, prefer_gpu=False)
 
-    def fill(*buffers: Any) -> None:
-        views = dict(zip(validated.problem.arrays, map(np.asarray, buffers), strict=True))
+    def fill(inputs: Any, results: Any) -> None:
+        views = {name: np.asarray(buffer) for name, buffer in _named(validated, inputs, results).items()}
         if "seed" in views:
             views["seed"] = views["seed"].view(np.int64)
-        compute([validated.canonical(name, view) for name, view in views.items()])
+        compute(validated.views(views))
 
     return fill
 
 
-def _on_copies(fill: Callable[..., None], types: list[Any], *inputs: Any) -> list[Any]:
-    results = [np.empty(result.shape, result.dtype) for result in types]
-    fill(*inputs, *results)
+def _named(validated: Validated, inputs: Any, results: Any) -> Arrays:
+    """The buffers in the problem's order. A cache that is written to is taken from among the results."""
+    buffers = dict(zip((name for name in validated.arrays if name not in validated.results), inputs, strict=True))
+    return buffers | dict(zip((*validated.overwritten, *validated.results), results, strict=True))
+
+
+def _on_copies(validated: Validated, fill: Callable[..., None], *inputs: Any) -> list[Any]:
+    given = dict(zip(validated.arrays, inputs, strict=False))
+    results = [np.array(given[name]) for name in validated.overwritten]
+    results += [np.empty(spec.shape, numpy_dtype(spec.dtype)) for spec in validated.results.values()]
+    fill(inputs, results)
     return results
 
 
@@ -141,7 +164,7 @@ class _Launcher:
     """The callback on a GPU. It compiles when it is made, since XLA has to know the workspace's size beforehand."""
 
     def __init__(self, validated: Validated) -> None:
-        self.problem = validated.problem
+        self.validated, self.problem = validated, validated.problem
         ordinal = jax.local_devices(backend="cuda")[0].local_hardware_id
         self.plans = {ordinal: _gpu.plan(self.problem, _gpu.device(ordinal))}
         self.workspace_bytes = max(self.plans[ordinal].workspace_bytes, 16)
@@ -155,10 +178,11 @@ class _Launcher:
             raise RuntimeError(
                 f"GPU {ordinal} differs from JAX's first; choose cards of one kind with CUDA_VISIBLE_DEVICES"
             )
-        *addresses, workspace = everything = [_address(buffer) for buffer in (*inputs, *results)]
+        buffers = *_named(self.validated, inputs, results[:-1]).values(), results[-1]
+        *addresses, workspace = everything = [_address(buffer) for buffer in buffers]
         if any(address % 16 for address in everything):
             raise RuntimeError("XLA gave cuflash a buffer that does not start on a multiple of 16 bytes")
-        plan.launch(addresses, workspace, context.stream)
+        plan.launch([*addresses, *self.validated.constants], workspace, context.stream)
 
 
 def _address(buffer: Any) -> int:
@@ -170,7 +194,7 @@ def _address(buffer: Any) -> int:
 
 _primitive.def_abstract_eval(_abstract)
 _primitive.def_impl(_eager)
-ad.primitive_jvps[_primitive] = _no_second_derivative
+ad.primitive_jvps[_primitive] = _no_derivative
 batching.primitive_batchers[_primitive] = _batched
 for _platform in ("cpu", "cuda"):
     mlir.register_lowering(_primitive, mlir.lower_fun(functools.partial(_lower, _platform)), platform=_platform)

@@ -6,6 +6,7 @@ import pytest
 
 from support import backends
 from support.accuracy import Truth
+from support.cache_truth import FP8
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -39,8 +40,10 @@ def inputs(dtype=BFLOAT16, batch=2, length=150, seed=0):
 
 
 def convert(kind, value):
-    """Anything but a NumPy array passes unchanged."""
+    """Anything but NumPy arrays and tuples of them passes unchanged."""
     framework, _, device = kind.partition("-")
+    if isinstance(value, tuple):
+        return tuple(convert(kind, item) for item in value)
     if framework == "numpy" or not isinstance(value, np.ndarray):
         return value
     if framework == "cupy":
@@ -50,8 +53,9 @@ def convert(kind, value):
     if framework == "jax":
         return pytest.importorskip("jax").device_put(value, jax_device(device))
     torch = pytest.importorskip("torch")
-    if value.dtype == BFLOAT16:
-        return torch.tensor(value.view(np.int16), device=torch_device(device)).view(torch.bfloat16)
+    if value.dtype in (BFLOAT16, FP8):
+        bits = torch.tensor(value.view(f"i{value.itemsize}"), device=torch_device(device))
+        return bits.view(getattr(torch, value.dtype.name))
     return torch.tensor(value, device=torch_device(device))
 
 
@@ -77,7 +81,8 @@ def to_numpy(array):
     if not module.startswith("torch"):
         return np.asarray(array)
     tensor = array.detach().cpu()
-    return tensor.float().numpy().astype(BFLOAT16) if str(tensor.dtype) == "torch.bfloat16" else tensor.numpy()
+    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    return tensor.float().numpy().astype(dtype) if dtype in (BFLOAT16, FP8) else tensor.numpy()
 
 
 def assert_accurate(found, *arrays, **options):
