@@ -6,7 +6,7 @@ import emulator
 import numpy as np
 import pytest
 from emulator.build import HERE
-from kernels import Params, SmallProgram, launch, program
+from small_kernels import Params, SmallProgram, launch, program
 
 import cuflash
 from cuflash._gpu.driver import TensorMapLayout
@@ -83,7 +83,7 @@ def test_a_report_names_the_line(case, text):
     with pytest.raises(emulator.EmulatorError) as raised:
         run(case, planted=True)
     number = int(re.search(r"kernels/faults\.cu:(\d+)", str(raised.value))[1])
-    assert text in (HERE.parent / "kernels" / "faults.cu").read_text().splitlines()[number - 1]
+    assert text in (HERE.parent / "small_kernels/kernels/faults.cu").read_text().splitlines()[number - 1]
 
 
 def test_a_tensor_map_cannot_reach_past_its_array():

@@ -4,8 +4,8 @@ import emulator
 import ml_dtypes
 import numpy as np
 import pytest
-from kernels import launch, program, tiled
 from numpy.testing import assert_allclose, assert_array_equal
+from small_kernels import launch, program, tiled
 
 from cuflash import _gpu
 from cuflash._gpu import compiler
@@ -72,6 +72,16 @@ def test_conversions_keep_nan(device):
     values = np.resize(np.array([0x7FC00000, 0x7F800001, 0xFFFFFFFF], np.uint32), 64)
     for pairs, dtype in zip(run_scalars(device, 0, values, 3)[:2], DTYPES.values(), strict=True):
         assert np.isnan(pairs.view(dtype).astype(np.float32)).all()
+
+
+@pytest.mark.parametrize("architecture", [None, 75])
+def test_every_fp8_value_widens_exactly(device, architecture):
+    if architecture and isinstance(device, _gpu.Device):  # older cards have no instruction for it
+        device = _gpu.Device(0, architecture)
+    codes = np.arange(256, dtype=np.uint8)
+    words = np.stack([codes, codes[::-1], codes, codes], axis=-1)
+    _, wide = launch(device, program("widen_fp8", 256), [words, np.zeros((256, 2), np.float16)])
+    assert_array_equal(wide, words[:, :2].view(ml_dtypes.float8_e4m3fn).astype(np.float16))
 
 
 def test_special_functions(device):

@@ -16,10 +16,10 @@ class Params(ctypes.Structure):
 
 
 class SmallProgram(Program):
-    """A kernel of this directory."""
+    """A kernel in the `kernels` beside this file."""
 
     def source(self, roots=(SOURCES,)):
-        return super().source((*roots, Path(__file__).parent.parent))
+        return super().source((*roots, Path(__file__).parent))
 
 
 def program(name, threads, shared_bytes=0, **constants):
