@@ -66,7 +66,7 @@ def _check(
     backend: Any,
     return_lse: Any,
     bias_grad: Any,
-    operation: str = "attention",
+    operation: Any = "attention",
     rotary_interleaved: Any = False,
     num_splits: Any = None,
     batch_invariant: Any = False,

@@ -2,6 +2,7 @@
 
 import re
 
+import emulator
 import numpy as np
 import pytest
 from support.cache_cases import CacheCase
@@ -70,6 +71,18 @@ def test_a_float8_cache_needs_no_scales(kind):
 @pytest.mark.parametrize("kind", ["numpy", "torch-cpu", "jax-cpu", *ON_GPU])
 def test_a_named_backend_on_the_other_device(kind):
     check_both(kind, STEP, backend="cpu" if kind in ON_GPU else "portable")
+
+
+@pytest.mark.skipif(not emulator.available(), reason="needs g++")
+@pytest.mark.parametrize("on_host", [False, True], ids=["arrays", "lists"])
+def test_prepared_calls_hand_kernels_their_arrays_and_the_default_scale(on_host):
+    case = STEP.but(variant=FP8_CACHE, on_host=on_host)
+    *arrays, options = case.append()
+    del options["k_scale"]
+    assert_appended(*emulator.append(*arrays, **options), *arrays, **options)
+    *arrays, options = case.decode()
+    del options["v_scale"]
+    assert_decoded(*emulator.decode(*arrays, return_lse=True, **options), *arrays, normal=False, **options)
 
 
 def test_numpy_caches_stay_on_the_cpu(monkeypatch):

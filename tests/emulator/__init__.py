@@ -10,16 +10,18 @@ a divergent warp collective or a missing proxy fence raises `EmulatorError` with
 """
 
 from .build import EmulatorError, available
-from .calls import attention, attention_backward, default_device, run
+from .calls import append, attention, attention_backward, decode, default_device, run
 from .device import EmulatedDevice, allocate, empty, upload
 
 __all__ = [
     "EmulatedDevice",
     "EmulatorError",
     "allocate",
+    "append",
     "attention",
     "attention_backward",
     "available",
+    "decode",
     "default_device",
     "empty",
     "run",

@@ -26,6 +26,15 @@ def attention_backward(*arrays, device=None, **options):
     return _call(cuflash.attention_backward, device, arrays, options)
 
 
+def decode(*arrays, device=None, **options):
+    return _call(cuflash.decode, device, arrays, options)
+
+
+def append(*arrays, device=None, **options):
+    """Gives the device's caches, and leaves the host's alone."""
+    return _call(cuflash.append, device, arrays, options)
+
+
 def run(problem, views, device=None):
     """Like `cuflash._cpu.run`."""
     plan = _gpu.plan(problem, device or default_device())
@@ -81,8 +90,8 @@ def _call(function, device, arrays, options):
         return upload(value, writable=writable).view(array_type) if isinstance(value, np.ndarray) else value
 
     moved = {name: to_device(value, name == "out") for name, value in options.items()}
-    results = function(*to_device(arrays), **moved)
-    if function is cuflash.attention and (out := options.get("out")) is not None:
+    results = function(*(to_device(x, function is cuflash.append and i < 2) for i, x in enumerate(arrays)), **moved)
+    if function in (cuflash.attention, cuflash.decode) and (out := options.get("out")) is not None:
         out[...] = moved["out"]
         return (out, results[1]) if isinstance(results, tuple) else out
     return results
