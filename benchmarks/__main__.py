@@ -4,6 +4,7 @@ parts:
   peers       forward and backward throughput beside each installed peer and standard attention (the default)
   standard    forward + backward beside standard attention, at 4k tokens
   documents   16 documents as `key_range` and as `mask`, beside full attention
+  decoding    single tokens over a KV cache beside the peers; ragged batches, fp8 and long queries
   memory      peak memory and time of forward + backward at 8k, 64k and 1M tokens
   host_time   the host's time for a repeated call, beside torch's own attention
   first_call  compile time with a cold cache, and in a second process
@@ -17,7 +18,7 @@ from pathlib import Path
 from benchmarks.report import Report
 from cuflash._commands import info
 
-PARTS = ("peers", "standard", "documents", "memory", "host_time", "first_call")
+PARTS = ("peers", "standard", "documents", "decoding", "memory", "host_time", "first_call")
 
 
 def main() -> int:

@@ -8,7 +8,19 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import cuflash
-from benchmarks import cases, checked, documents, entrants, first_call, host_time, memory, peers, standard, timing
+from benchmarks import (
+    cases,
+    checked,
+    decoding,
+    documents,
+    entrants,
+    first_call,
+    host_time,
+    memory,
+    peers,
+    standard,
+    timing,
+)
 from benchmarks.report import Report
 
 
@@ -69,6 +81,21 @@ def test_standard(report):
 def test_documents(report):
     documents.run(report, "auto", tokens=256, heads=2, dim=64)
     assert [row["spelling"] for row in saved(report, "documents")] == ["full", "key_range", "mask"] * 2
+
+
+def test_decoding(report, monkeypatch):
+    def shrink(batch):
+        lengths = tuple(256 if length < 8192 else 512 for length in batch.lengths[-3:])
+        tokens = (1, 40, 40) if isinstance(batch.tokens, tuple) else min(batch.tokens, 40)
+        return replace(batch, lengths=lengths, tokens=tokens, heads=batch.heads // batch.kv_heads, kv_heads=1)
+
+    monkeypatch.setattr(decoding, "ROTATED_BYTES", 1)
+    monkeypatch.setattr(decoding, "BESIDE_PEERS", [shrink(batch) for batch in decoding.BESIDE_PEERS])
+    compared = [(shrink(batch), other and shrink(other)) for batch, other in decoding.COMPARED]
+    monkeypatch.setattr(decoding, "COMPARED", compared)
+    decoding.run(report, "auto")
+    assert [row["case"] for row in saved(report, "decoding")] == [batch.name for batch in decoding.BESIDE_PEERS]
+    assert [row["case"] for row in saved(report, "caches")] == [batch.name for batch, _ in compared]
 
 
 def test_memory(report):

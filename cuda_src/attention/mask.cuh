@@ -44,7 +44,8 @@ class Mask {
       });
     }
     if (kIsPaged && step.partial) hide_keys_without_page(scores, step.first_column);
-    if (kHasDraft && columns.meets({sequence_.offset, sequence_.offset + call_.draft_length}) && queries_ > 0) {
+    const Interval drafted = {sequence_.offset, sequence_.offset + call_.draft_length};
+    if (kHasDraft && drafted.meets({step.first_column, step.first_column + kColumns}) && queries_ > 0) {
       hide_by_draft(scores, step.first_column);
     }
   }
@@ -68,11 +69,19 @@ class Mask {
   DEVICE void hide_by_draft(Fragment<kColumns>& scores, int first_column) const {
     const Option& draft = call_.draft_mask;
     const u32 length = call_.draft_length;
+    Either<(kColumns > 128), u64, u32> hidden[2] = {0, 0};  // a bit for each slot
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (u32(rows_[half]) >= length) continue;
+      const auto* row = &element_at<MaskElement>(draft, offset_in(draft, call_, sequence_.index, 0, rows_[half]));
+      NO_UNROLL
+      for (int slot = kColumns / 4 - 1; slot >= 0; --slot) {
+        const u32 key = first_column + column_of(slot) - sequence_.offset;
+        hidden[half] = 2 * hidden[half] + (key < length && row[key * draft.key_stride] == 0);
+      }
+    }
     scores.for_each([&](Real& score, int half, int slot) {
-      const u32 query = rows_[half], key = first_column + column_of(slot) - sequence_.offset;
-      if (query >= length || key >= length) return;
-      const i64 offset = offset_in(draft, call_, sequence_.index, 0, query) + key * draft.key_stride;
-      if (element_at<MaskElement>(draft, offset) == 0) score = -infinity();
+      if (hidden[half] >> slot & 1) score = -infinity();
     });
   }
 

@@ -1,7 +1,7 @@
 // Which page of a KV cache holds a key. A dense cache has one page for each sequence.
 #pragma once
 
-#include "attention/arrays.cuh"
+#include "attention/visibility.cuh"
 
 // A key's place. The page number is the caller's, so nothing may be touched there unless it `exists`.
 struct Slot {
@@ -13,11 +13,49 @@ struct Slot {
 
 constexpr Slot kNowhere = {-1, 0};
 
+DEVICE PageNumber page_at(const Attention& call, int sequence, int entry) {
+  const Option& table = call.block_table;
+  return element_at<PageNumber>(table, sequence * table.batch_strides[0] + entry * table.key_stride);
+}
+
 // The key lies inside the capacity. Nothing here waits for the table's answer.
 DEVICE Slot slot_of(const Attention& call, int sequence, int key) {
   if constexpr (!kIsPaged) return {sequence, key};
-  const Option& table = call.block_table;
   const int entry = u32(key) / u32(call.page_size);
-  return {element_at<PageNumber>(table, sequence * table.batch_strides[0] + entry * table.key_stride),
-          key - entry * call.page_size};
+  return {page_at(call, sequence, entry), key - entry * call.page_size};
+}
+
+template <class Stored>
+DEVICE Stored* cache_row(const Tensor& cache, Slot slot, int head) {
+  return static_cast<Stored*>(cache.data) + head * cache.head_stride + slot.page * cache.batch_stride +
+         slot.row * cache.row_stride;
+}
+
+// Some keys of one head of one sequence. All others, and those without a page, read as zero.
+struct CachedKeys {
+  int sequence, head;
+  Interval keys;
+
+  DEVICE Slot slot(const Attention& call, int key) const {
+    return keys.holds(key) ? slot_of(call, sequence, key) : kNowhere;
+  }
+};
+
+// All keys that the sequence of a tile of queries may see. What lies before its window may be NaN.
+DEVICE CachedKeys cached_keys(const Attention& call, const Tile& tile) {
+  const Interval keys = {columns_in_window<false>(call, tile.sequence, 0).start, tile.sequence.keys.length};
+  return {tile.sequence.index, kv_head_of(call, tile.head), keys};
+}
+
+// Whether any of those keys has no page. The whole warp looks together.
+DEVICE bool lacks_pages(const Attention& call, const Tile& tile) {
+  const CachedKeys cached = cached_keys(call, tile);
+  if (cached.keys.start >= cached.keys.stop) return false;
+  const int first = u32(cached.keys.start) / u32(call.page_size),
+            last = u32(cached.keys.stop - 1) / u32(call.page_size);
+  bool lacks = false;
+  _Pragma("unroll 4") for (int entry = first + lane_index(); entry <= last; entry += 32) {
+    lacks |= !Slot{page_at(call, cached.sequence, entry), 0}.exists(call);
+  }
+  return __any_sync(kAllLanes, lacks);
 }

@@ -1,7 +1,7 @@
 // Which tile a ticket stands for. Tickets are served in rising order, by persistent blocks or by the hardware.
 #pragma once
 
-#include "attention/sequence.cuh"
+#include "attention/pages.cuh"
 
 // Packed rows fall into segments: those before the first offset, one for each sequence, and those after the last.
 DEVICE int segment_begin(const Attention& call, const Option& offsets, int total, int segment) {
@@ -23,15 +23,6 @@ DEVICE Sequence sequence_in(const Attention& call, int segment) {
                        side(call.cu_seqlens_k, call.kv_length, kPacked && !kIsCached));
 }
 
-// The last segment that begins at or before a packed query row. One thread searches alone.
-DEVICE int segment_of_row(const Attention& call, int row) {
-  int segment = 0;
-  for (int stride = 1 << (31 - __clz(call.sequences + 1)); stride > 0; stride /= 2) {
-    if (segment_begin(call, call.cu_seqlens_q, call.q_length, segment + stride) <= row) segment += stride;
-  }
-  return segment;
-}
-
 // Numbering a segment's tiles from here on wastes at most one number a segment, and needs no sum over all before it.
 DEVICE int first_tile_of_segment(int begin, int segment, int tile_rows) { return begin / tile_rows + segment; }
 
@@ -40,24 +31,26 @@ template <bool kKeyRows, int kRows>
 DEVICE Tile locate_packed(const Attention& call, int head, int number) {
   const Option& offsets = kKeyRows ? call.cu_seqlens_k : call.cu_seqlens_q;
   const int total = kKeyRows ? call.kv_length : call.q_length;
-  int segment = 0;
-  for (int span = call.sequences + 2; span > 1;) {
+  // Over a cache, only the segments that kernels/list_long_segments.cu has listed are numbered.
+  const int count = kIsCached ? call.long_segment_count : call.sequences + 2;
+  auto segment_at = [&](int place) { return kIsCached ? element_at<int>(call.long_segments, place) : place; };
+  int place = 0;
+  for (int span = count; span > 1;) {
     span = ceil_div(span, 32);
-    const int candidate = segment + lane_index() * span;
+    const int candidate = place + lane_index() * span;
     const bool reached =
-        candidate < call.sequences + 2 &&
-        first_tile_of_segment(segment_begin(call, offsets, total, candidate), candidate, kRows) <= number;
-    segment += (31 - __clz(__ballot_sync(kAllLanes, reached) | 1)) * span;
+        candidate < count &&
+        first_tile_of_segment(segment_begin(call, offsets, total, segment_at(candidate)), candidate, kRows) <= number;
+    place += (31 - __clz(__ballot_sync(kAllLanes, reached) | 1)) * span;
   }
-  const Sequence sequence = sequence_in(call, segment);
-  return {sequence, head,
-          (number - first_tile_of_segment(sequence.row_side<kKeyRows>().begin, segment, kRows)) * kRows};
+  const Sequence sequence = sequence_in(call, segment_at(place));
+  return {sequence, head, (number - first_tile_of_segment(sequence.row_side<kKeyRows>().begin, place, kRows)) * kRows};
 }
 
 // The heads of all sequences form groups whose streamed rows fit L2 together. Inside a group the tiles with the most
 // causal work come first, and the one smaller group comes before all others, so that the last tiles to run are short.
 template <bool kKeyRows, int kRows>
-DEVICE Tile locate(const Attention& call, int ticket) {
+DEVICE Tile place_ticket(const Attention& call, int ticket) {
   const Schedule& schedule = call.schedule;
   const u32 tiles = schedule.tiles, left = schedule.tickets - 1 - ticket;
   const u32 first = left / (schedule.group * tiles) * schedule.group, place = left - first * tiles;
@@ -77,4 +70,11 @@ DEVICE Tile locate(const Attention& call, int ticket) {
 template <bool kKeyRows>
 DEVICE bool has_rows(const Tile& tile) {
   return !kPacked || u32(tile.first_row) < u32(tile.sequence.row_side<kKeyRows>().rows);
+}
+
+template <bool kKeyRows, int kRows>
+DEVICE Tile locate(const Attention& call, int ticket) {
+  Tile tile = place_ticket<kKeyRows, kRows>(call, ticket);
+  if constexpr (kIsPaged) tile.sequence.lacks_pages = has_rows<kKeyRows>(tile) && lacks_pages(call, tile);
+  return tile;
 }

@@ -16,7 +16,8 @@ struct Side {
 struct Sequence {
   int index;  // the flat batch index, or the packed sequence's number; negative for rows that belong to none
   Side queries, keys;
-  int offset;  // query i stands at position i + offset
+  int offset;        // query i stands at position i + offset
+  bool lacks_pages;  // in a paged cache; known only to the sequences of tiles from `locate`
 
   DEVICE int batch() const { return kPacked ? 0 : index; }
 
@@ -51,6 +52,15 @@ struct Tile {
   DEVICE Tile from_row(int row) const { return {sequence, head, first_row + row}; }
   DEVICE Tile with_head(int other) const { return {sequence, other, first_row}; }
 };
+
+// The same tile. The shuffles tell the compiler that the warp agrees on it, so that it stays in uniform registers.
+DEVICE Tile uniform(Tile tile) {
+  auto agree = [](auto&... values) { ((values = __shfl_sync(kAllLanes, values, 0)), ...); };
+  Side &queries = tile.sequence.queries, &keys = tile.sequence.keys;
+  agree(tile.head, tile.first_row, tile.sequence.index, tile.sequence.offset, queries.length, keys.length);
+  if constexpr (kPacked) agree(queries.begin, queries.rows, keys.begin, keys.rows);
+  return tile;
+}
 
 // The rows of one fragment, and the two that this lane holds. They are usually 16 rows of one head, but a kernel may
 // put any rows and heads of a sequence together, unless there is dropout.

@@ -27,9 +27,10 @@ class Walk {
   // With no more to come, this gives the first tile, for kernels that need one step even if all of it is hidden.
   DEVICE Step next() {
     if (!more()) return {0, true};
-    if constexpr (!kSparse) return {--end_ * kColumns, false};
+    const bool lacks_pages = kIsPaged && tile_.sequence.lacks_pages;
+    if constexpr (!kSparse) return {--end_ * kColumns, lacks_pages};
     const int bit = 31 - __clz(visible_);
-    const Step step = {(end_ + bit) * kColumns, bool(partial_ >> bit & 1)};
+    const Step step = {(end_ + bit) * kColumns, lacks_pages || (partial_ >> bit & 1)};
     visible_ ^= 1u << bit;
     look_ahead();
     return step;
@@ -52,6 +53,7 @@ class Walk {
         const Interval columns = {candidate * kColumns, min((candidate + 1) * kColumns, length)};
         found = kKeyRows ? coverage(call_, tile_, columns, rows()) : coverage(call_, tile_, rows(), columns);
       }
+      __syncwarp();
       visible_ = __ballot_sync(kAllLanes, found & kSomeVisible);
       partial_ = __ballot_sync(kAllLanes, found & kSomeHidden);
     }

@@ -3,9 +3,8 @@
 // A thread takes 16 bytes of a new row. There is no shared memory and no barrier.
 #include "attention/kv_cache.cuh"
 #include "attention/rotary.cuh"
-#include "attention/schedule.cuh"
+#include "attention/tokens.cuh"
 
-constexpr int kChunk = 16 / sizeof(Element);
 constexpr int kKeyChunks = kHeadSize / kChunk, kChunks = kKeyChunks + kValueSize / kChunk;
 
 template <class Stored>
@@ -18,22 +17,18 @@ DEVICE Stored stored_form(Real value, Real scale) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) append(const __grid_constant__ Attention call) {
-  const u64 index = u64(blockIdx.x) * kThreads + threadIdx.x, token = index / kChunks / call.q_heads;
-  const int chunk = index % kChunks, head = index / kChunks % call.q_heads;
-  if (token >= u64(kPacked ? 1 : call.sequences) * call.q_length) return;
+  TokenChunk own;
+  if (!own.locate(call, kChunks)) return;
+  const auto& [sequence, row, head, chunk] = own;
   const bool is_key = chunk < kKeyChunks;
   const Tensor &source = is_key ? call.q : call.new_v, &cache = is_key ? call.k : call.v;
   const int first = (is_key ? chunk : chunk - kKeyChunks) * kChunk;
-
-  const int array_row = token % call.q_length;
-  const Sequence sequence = sequence_in(call, kPacked ? segment_of_row(call, array_row) : int(token / call.q_length));
-  const int row = array_row - sequence.queries.begin;
-  if (u32(row) >= u32(sequence.queries.length) || first >= cache.channels) return;
+  if (first >= cache.channels) return;
   const int key = row + clamped_at(call.start, offset_in(call.start, call, sequence.index), 0, call.kv_length);
   const Slot slot = key < call.kv_length ? slot_of(call, sequence.index, key) : kNowhere;
   if (!slot.exists(call)) return;
 
-  const Element* new_row = row_pointer(source, sequence.batch(), head, array_row);
+  const Element* new_row = own.row_in(source);
   const auto elements = *reinterpret_cast<const Vector<Element, kChunk>*>(new_row + first);
   Real values[kChunk];
   UNROLL
@@ -48,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) append(const __grid_const
   Vector<CacheElement, kChunk> stored;
   UNROLL
   for (int at = 0; at < kChunk; ++at) stored[at] = stored_form<CacheElement>(values[at], scale);
-  CacheElement* destination = cache_row(cache, slot, head);
+  CacheElement* destination = cache_row<CacheElement>(cache, slot, head);
   if constexpr (kHasWholeChunks) {
     *reinterpret_cast<decltype(stored)*>(destination + first) = stored;
   } else {

@@ -75,7 +75,7 @@ class KeyLoader {
                    u32 existing) const {
     constexpr int kChunk = 16 / sizeof(CacheElement),
                   kRowLanes = kColumns % (16 * kChunk) == 0 || kLoadedKeys < 4 ? 16 : 8;
-    const u64 own_row = reinterpret_cast<u64>(cache_row(cache, slot, keys_.head));
+    const u64 own_row = reinterpret_cast<u64>(cache_row<CacheElement>(cache, slot, keys_.head));
     UNROLL
     for (int first = 0; first < kLoadedKeys; first += 32 / kRowLanes) {
       const int lane = first + lane_index() / kRowLanes;

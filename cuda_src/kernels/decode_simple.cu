@@ -48,7 +48,7 @@ struct CacheRows {
   DEVICE Values read(int key, int column) const {
     const Slot slot = keys.slot(call, key);
     if (!slot.exists(call)) return {};
-    const CacheElement* source = cache_row(cache, slot, keys.head);
+    const CacheElement* source = cache_row<CacheElement>(cache, slot, keys.head);
     return gather<Values>([&](int index) {
       const int channel = first_channel + column + index;
       return narrow<Element>(channel < cache.channels ? widen(source[channel * cache.channel_stride]) : 0);
@@ -56,7 +56,7 @@ struct CacheRows {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads) decode_simple(const __grid_constant__ DecodeParams params) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1) decode_simple(const __grid_constant__ DecodeParams params) {
   const Attention& call = params.call;
   const int first_channel = warp_index() * kBandChannels;
   take_turn_in_stream();
@@ -82,17 +82,20 @@ extern "C" __global__ void __launch_bounds__(kThreads) decode_simple(const __gri
     // A lane and its neighbour hold four adjacent channels of both rows, and each takes one of the rows.
     const int half = lane_index() % 2, row = row_of(half);
     const Softmax::Mass upper = strip.mass(0), lower = strip.mass(1);
-    UNROLL
-    for (int slot = 0; slot < kBandChannels / 4; slot += 2) {
+    NO_UNROLL
+    for (int channel = first_channel + column_of(0) / 4 * 4; channel < first_channel + kBandChannels; channel += 8) {
       Partial partial = {half ? lower : upper};
       UNROLL
       for (int index = 0; index < 2; ++index) {
-        const Real received = __shfl_xor_sync(kAllLanes, half ? sums(0, slot + index) : sums(1, slot + index), 1);
-        partial.sums[index] = half ? received : sums(0, slot + index);
-        partial.sums[2 + index] = half ? sums(1, slot + index) : received;
+        const Real in_upper = sums(0, index), in_lower = sums(1, index);
+        const Real received = __shfl_xor_sync(kAllLanes, half ? in_upper : in_lower, 1);
+        partial.sums[index] = half ? received : in_upper;
+        partial.sums[2 + index] = half ? in_lower : received;
       }
-      const int channel = first_channel + column_of(slot) / 4 * 4;
       if (row < piece.rows(call) && channel < kValueSize) piece.deliver(params, row, channel, partial);
+      // Registers cannot be indexed, so the next channels move to the front.
+      UNROLL
+      for (int index = 4; index < kBandChannels / 2; ++index) sums.values[index - 4] = sums.values[index];
     }
   }
 }

@@ -1,13 +1,14 @@
 // The forward pass on Hopper: one persistent block per SM, wgmma for the products and TMA for the loads.
 //
-// Warps. In the first warpgroup, one warp each loads K, V and Q. The first of them draws the next tile when it has
-// asked for the last keys of this one, and mails it to all others. Each further warpgroup owns 64 queries of the tile,
-// and computes the weights of one key tile while the tensor cores multiply those of the one before with V.
+// Warps. In the first warpgroup, one warp finds the tiles and mails them to all others, and one each loads Q, K and V.
+// Each further warpgroup owns 64 queries of the tile. They take turns on the tensor cores: in its turn, a warpgroup
+// multiplies Q with one key tile and the weights of the one before with V, and then it computes the new weights.
 //
 // Shared memory. A ring each for Q, K and V. The output goes from the registers to global memory.
 //
 // Barriers. A stage is filled when its bytes have landed, and free when every warp that reads it has released it.
 #include "attention/forward.cuh"
+#include "attention/page_boxes.cuh"
 #include "attention/persistent.cuh"
 #include "tile/warpgroup.cuh"
 
@@ -27,32 +28,29 @@ struct Shared {
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 template <class Stage>
-DEVICE void load_key_tiles(const Attention& call, const Tile& tile, const RowMap& map, Stage (&stages)[kStages],
-                           Ring<kStages>& ring) {
-  const TensorRows keys = key_rows(tile.with_head(kv_head_of(call, tile.head)));
-  KeyWalk walk(call, tile);
-  do {
-    const Step step = walk.next();
-    ring.wait_until_free();
-    if (elect_one()) {
-      ring.filled().arrive_and_expect(sizeof(Stage));
-      keys.load(stages[ring.stage()], map, step.first_column, ring.filled());
-    }
-    ring.advance();
-  } while (walk.more());
-}
-
-DEVICE void draw_tiles_and_load_keys(const HopperParams& params, Shared& shared) {
-  Tickets<false, kTileQueries> tickets;
-  Mailbox mailbox(shared.mailbox);
-  Ring<kStages> k(shared.k_barriers);
-  for (Tile tile; mailbox.post(tickets, params.call, tile);) load_key_tiles(params.call, tile, params.k, shared.k, k);
-}
-
-DEVICE void load_values(const HopperParams& params, Shared& shared) {
-  Mailbox mailbox(shared.mailbox);
-  Ring<kStages> v(shared.v_barriers);
-  for (Tile tile; mailbox.receive(tile);) load_key_tiles(params.call, tile, params.v, shared.v, v);
+DEVICE void load_key_tiles(const Attention& call, Mailbox mailbox, const RowMap& map, Stage (&stages)[kStages],
+                           Ring<kStages> ring, bool asks) {
+  for (Tile tile; mailbox.receive(tile);) {
+    const TensorRows keys = key_rows(tile.with_head(kv_head_of(call, tile.head)));
+    KeyWalk walk(call, tile);
+    NO_UNROLL
+    do {
+      const Step step = walk.next();
+      if (asks && !walk.more()) mailbox.ask_for_next();
+      if constexpr (kIsCached) {
+        const PageBox box(call, cached_keys(call, tile), step.first_column);
+        ring.wait_until_free();
+        box.load(stages[ring.stage()], map, ring.filled());
+      } else {
+        ring.wait_until_free();
+        if (elect_one()) {
+          ring.filled().arrive_and_expect(sizeof(Stage));
+          keys.load(stages[ring.stage()], map, step.first_column, ring.filled());
+        }
+      }
+      ring.advance();
+    } while (walk.more());
+  }
 }
 
 DEVICE void load_queries(const HopperParams& params, Shared& shared) {
@@ -147,7 +145,7 @@ DEVICE void attend(const Attention& call, Shared& shared, int warp) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_hopper(const __grid_constant__ HopperParams params) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared.mailbox.barriers.initialize(1, 4 * kConsumers + 2);
+    shared.mailbox.initialize(4 * kConsumers + 3);
     shared.q_barriers.initialize(1, 4 * kConsumers);
     shared.k_barriers.initialize(1, 4 * kConsumers);
     shared.v_barriers.initialize(1, 4 * kConsumers);
@@ -158,9 +156,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_hopper(const _
   const int warp = warp_index();
   if (warp < 4) {
     shrink_registers<kLoaderRegisters>();
-    if (warp == 0) draw_tiles_and_load_keys(params, shared);
-    if (warp == 1) load_values(params, shared);
-    if (warp == 2) load_queries(params, shared);
+    Mailbox mailbox(shared.mailbox);
+    if (warp == 0) {
+      mailbox.serve<false, kTileQueries>(params.call);
+    } else if (warp == 1) {
+      load_queries(params, shared);
+    } else if (warp == 2) {
+      load_key_tiles(params.call, mailbox, params.k, shared.k, Ring(shared.k_barriers), true);
+    } else {
+      load_key_tiles(params.call, mailbox, params.v, shared.v, Ring(shared.v_barriers), false);
+    }
   } else {
     grow_registers<kConsumerRegisters>();
     attend(params.call, shared, warp - 4);

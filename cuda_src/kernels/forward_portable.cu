@@ -9,8 +9,8 @@
 // Barriers. Each says that what was asked for after the one before has landed, and that all warps have done with what
 // is asked for next. With two stages there is one a step, and K and V load under the whole step before. With one stage
 // there are two: V loads under the scores, and the next K under the weighted sum.
+#include "attention/cached_rows.cuh"
 #include "attention/forward.cuh"
-#include "attention/rows.cuh"
 #include "attention/schedule.cuh"
 #include "tile/warp.cuh"
 
@@ -26,8 +26,8 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 
 DEVICE void attend(const Attention& call, Shared& shared, const Tile& tile, int first_channel) {
   const int first_row = warp_index() * kWarpRows;
-  const HeadRows keys = columns_for<false>(call, tile);
-  const GlobalRows values = keys.weighing.from_channel(first_channel);
+  const auto keys = keys_for(call, tile);
+  const auto values = keys.weighing.from_channel(first_channel);
 
   Walk<false, kTileQueries, kTileKeys> walk(call, tile);
   Step next;
@@ -60,7 +60,7 @@ DEVICE void attend(const Attention& call, Shared& shared, const Tile& tile, int 
     if constexpr (kHoldsQueries) {
       add_product<kHeadSize>(scores, queries, rows_of<kRight>(shared.k[stage]));
     } else {
-      add_product<kHeadSize>(scores, rows_of<kLeft>(shared.q, first_row), rows_of<kRight>(shared.k[stage]));
+      add_shared_product<kHeadSize>(scores, rows_of<kLeft>(shared.q, first_row), rows_of<kRight>(shared.k[stage]));
     }
     if constexpr (kStages == 1) {
       finish_block_copies();

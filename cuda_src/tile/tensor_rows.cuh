@@ -19,10 +19,18 @@ struct TensorRows {
   // The tile starts at the sequence's row `first`, which may be negative. Its bytes arrive at `barrier`.
   template <class T, int kRows, int kColumns>
   DEVICE void load(SwizzledTile<T, kRows, kColumns>& tile, const RowMap& map, int first, Barrier& barrier) const {
-    const Coordinates at = coordinates<kRows>(map, first);
+    load_box<kRows>(tile, 0, map, first, barrier);
+  }
+
+  // The same for a map whose boxes fill only some rows of the tile, from `tile_row` on.
+  template <int kBoxRows, class T, int kRows, int kColumns>
+  DEVICE void load_box(SwizzledTile<T, kRows, kColumns>& tile, int tile_row, const RowMap& map, int first,
+                       Barrier& barrier) const {
+    const Coordinates at = coordinates<kBoxRows>(map, first);
     UNROLL
     for (int slab = 0; slab < tile.kSlabs; ++slab) {
-      tma_load(tile.slabs[slab], map.map, barrier, slab * tile.kSlabColumns, at.inner, at.outer, kWrap, at.plane);
+      tma_load(tile.slabs[slab][tile_row], map.map, barrier, slab * tile.kSlabColumns, at.inner, at.outer, kWrap,
+               at.plane);
     }
   }
 

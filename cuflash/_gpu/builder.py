@@ -10,6 +10,7 @@ from cuflash._gpu import params, staging
 from cuflash._gpu.driver import Device
 from cuflash._gpu.features import Features, factors, shape_constants
 from cuflash._gpu.launch import WORKSPACE, Launch, Operand, Plan, Upload
+from cuflash._gpu.schedule import segment_count
 from cuflash._gpu.source import Constant, Program
 from cuflash._gpu.strides import broadcast_strides, fold, round_up
 from cuflash._problem import ITEM_BYTES, ArraySpec, Decode, Problem
@@ -130,6 +131,7 @@ class Builder:
     def _describe_cache(self, call: params.Attention, problem: Decode) -> None:
         pages, call.page_size = problem.arrays["k"].shape[:2]
         call.pages, call.most_decoded = min(pages, _OPEN), self.most_decoded
+        call.long_segment_count = segment_count(problem) if problem.packed else 0
         if draft := problem.arrays.get("draft_mask"):
             call.draft_length = draft.shape[-1]
         if table := problem.arrays.get("cos"):

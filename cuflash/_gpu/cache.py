@@ -1,17 +1,19 @@
 """Launches of the kernels that read and write a KV cache."""
 
 import math
+from collections.abc import Callable
 
-from cuflash._gpu import decode_tiling, params, portable_tiling
+from cuflash._gpu import decode_tiling, hopper, params, portable, portable_tiling, staging
 from cuflash._gpu.builder import Builder
 from cuflash._gpu.decode_tiling import Shape, Tiling
 from cuflash._gpu.driver import Device
 from cuflash._gpu.launch import MAX_BLOCKS, Plan
+from cuflash._gpu.schedule import MOST_DECODED, segment_count
 from cuflash._gpu.source import Constant
 from cuflash._gpu.strides import ceil_div, has_whole_chunks, round_up
 from cuflash._problem import ITEM_BYTES, Append, ArraySpec, Decode
 
-_APPEND_THREADS = 128
+_CHUNK_THREADS = 128
 _COMBINE_WARPS = 4
 _MOST_CUT_TOKENS = 32  # with `num_splits`; longer queries have blocks enough without
 
@@ -26,20 +28,68 @@ def plan_append(problem: Append, device: Device) -> Plan:
     names = {"new_k": "q", "cu_seqlens": "cu_seqlens_q"}
     arrays = {names.get(name, name): spec for name, spec in problem.arrays.items()}
     builder = Builder(rows := Decode(arrays, 1.0, rotary_interleaved=problem.rotary_interleaved), device)
-    row_bytes = (round_up(rows.head_size, 16) + round_up(rows.value_size, 16)) * ITEM_BYTES[rows.dtype]
-    chunks = math.prod(arrays["q"].shape[:-1]) * row_bytes // 16
-    builder.launch(builder.program("append", _constants(rows), _APPEND_THREADS), ceil_div(chunks, _APPEND_THREADS))
+    _launch_on_chunks(builder, "append", _constants(builder), rows.head_size, rows.value_size)
     return builder.finish()
 
 
-def decode(builder: Builder, problem: Decode) -> None:
+def decode(builder: Builder, problem: Decode, prefers_hopper: bool) -> None:
+    """Long queries go to a forward kernel, and few to a decoding one. A packed batch may have both, so both run."""
     if 0 in problem.arrays["out"].shape:
         return
+    if problem.q_length > MOST_DECODED and (forward := _forward_pass(builder, prefers_hopper)):
+        builder.most_decoded = MOST_DECODED
+        if "cos" in problem.arrays:
+            _rotate_queries(builder)
+        if problem.packed:
+            builder.add_scratch("long_segments", 4 * segment_count(problem))
+            builder.launch(builder.program("list_long_segments", {}, 32, sees_scores=False), 1)
+        forward(builder)
+        if not problem.packed:
+            return
+    _decode_few(builder, problem)
+
+
+def _forward_pass(builder: Builder, prefers_hopper: bool) -> Callable[[Builder], None] | None:
+    """The one that can read this cache in place, if any can."""
+    problem, caches = builder.problem, {name: builder.operands[name] for name in ("k", "v")}
+    if "k_scale" in problem.arrays or not all(has_whole_chunks(cache.spec) for cache in caches.values()):
+        return None
+    # A box of the copy engine must fill whole rounds of the swizzle.
+    if prefers_hopper and (not builder.features.is_paged or caches["k"].spec.shape[1] % 8 == 0):
+        mapped = {
+            name: cache._replace(spec=spec) for name, cache in caches.items() if (spec := staging.in_place(cache.spec))
+        }
+        if mapped.keys() == caches.keys():
+            builder.operands.update(mapped)
+            return hopper.forward
+    sizes = round_up(problem.head_size, 16), round_up(problem.value_size, 16)
+    return (
+        portable.forward if portable_tiling.forward(problem.dtype, *sizes, builder.features, builder.device) else None
+    )
+
+
+def _rotate_queries(builder: Builder) -> None:
+    """Later launches get the rotated queries, and no tables."""
+    operands = builder.operands
+    operands["rotated_q"] = builder.scratch(staging.compact(operands["q"].spec))
+    _launch_on_chunks(builder, "rotate", {}, builder.problem.head_size)
+    operands["q"] = operands.pop("rotated_q")
+    del operands["cos"], operands["sin"]
+
+
+def _launch_on_chunks(builder: Builder, name: str, constants: dict[str, Constant], *sizes: int) -> None:
+    """See attention/tokens.cuh."""
+    q = builder.problem.arrays["q"]
+    chunks = math.prod(q.shape[:-1]) * sum(round_up(size, 16) for size in sizes) * ITEM_BYTES[q.dtype] // 16
+    builder.launch(builder.program(name, constants, _CHUNK_THREADS), ceil_div(chunks, _CHUNK_THREADS))
+
+
+def _decode_few(builder: Builder, problem: Decode) -> None:
     group = problem.q_heads // problem.kv_heads
     if problem.q_length * problem.q_heads > MAX_BLOCKS // 2:
         raise ValueError(f"q has {problem.q_length * problem.q_heads} rows, and the limit is {MAX_BLOCKS // 2}")
     sizes = round_up(problem.head_size, 16), round_up(problem.value_size, 16)
-    shape = Shape(problem.dtype, "k_scale" in problem.arrays, *sizes, _expected_rows(problem, group))
+    shape = Shape(problem.dtype, "k_scale" in problem.arrays, *sizes, _expected_rows(builder, problem, group))
     tiling = decode_tiling.choose(shape, builder.device)
     tokens = min(problem.q_length, builder.most_decoded)
     has_fixed_cuts = problem.batch_invariant or problem.num_splits is not None
@@ -69,7 +119,7 @@ def decode(builder: Builder, problem: Decode) -> None:
         for field, operand in scratch.items():
             added.bind(added.params.splits, field, operand)
 
-    constants = {**_constants(problem), **tiling._asdict(), "has_fixed_cuts": has_fixed_cuts}
+    constants = {**_constants(builder), **tiling._asdict(), "has_fixed_cuts": has_fixed_cuts}
     constants["on_tensor_cores"] = portable_tiling.on_tensor_cores(problem.dtype, builder.device)
     for name in ("least_steps", "members", "waves", "combining_blocks", "starts_early"):
         del constants[name]
@@ -83,20 +133,22 @@ def decode(builder: Builder, problem: Decode) -> None:
         )
 
 
-def _constants(problem: Decode) -> dict[str, Constant]:
+def _constants(builder: Builder) -> dict[str, Constant]:
     """For attention/kv_cache.cuh and attention/rotary.cuh."""
     return {
-        "is_quantized": "k_scale" in problem.arrays,
-        "has_whole_chunks": all(has_whole_chunks(problem.arrays[name]) for name in ("k", "v")),
-        "has_rotary": "cos" in problem.arrays,
+        "is_quantized": "k_scale" in builder.operands,
+        "has_whole_chunks": all(has_whole_chunks(builder.problem.arrays[name]) for name in ("k", "v")),
+        "has_rotary": "cos" in builder.operands,
     }
 
 
-def _expected_rows(problem: Decode, group: int) -> int:
+def _expected_rows(builder: Builder, problem: Decode, group: int) -> int:
     if problem.batch_invariant:  # the tiling shapes the sums, so the batch must have no say in it
         return group
     if problem.packed:
-        return group * ceil_div(problem.q_length, max(problem.sequence_shape[0], 1))
+        rows = group * ceil_div(problem.q_length, max(problem.sequence_shape[0], 1))
+        # Beside a forward kernel, a high average comes from the sequences that it takes.
+        return min(rows, max(group, 32)) if builder.most_decoded < problem.q_length else rows
     return group * problem.q_length
 
 

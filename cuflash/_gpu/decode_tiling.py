@@ -60,11 +60,11 @@ class Tiling(NamedTuple):
 
 def choose(shape: Shape, device: Device) -> Tiling:
     is_narrow = ITEM_BYTES[shape.dtype] == 2
-    if is_narrow if shape.is_quantized else on_tensor_cores(shape.dtype, device):
-        costs = dict(_candidates(shape, device))
-        if costs:
-            return min(costs, key=costs.__getitem__)
-    bands = ceil_div(shape.value_size, 64 if shape.dtype == "float64" else 128)
+    multiplies = is_narrow if shape.is_quantized else on_tensor_cores(shape.dtype, device)
+    # The products of wider float32 heads do not fit the registers.
+    if multiplies and (is_narrow or shape.head_size <= 256) and (costs := dict(_candidates(shape, device))):
+        return min(costs, key=costs.__getitem__)
+    bands = ceil_div(shape.value_size, 64)
     return Tiling(16, 16, 1, bands, _band(shape, bands), stages=0, resident_blocks=max(8 // bands, 1))
 
 
@@ -75,16 +75,16 @@ def _band(shape: Shape, bands: int) -> int:
 def _candidates(shape: Shape, device: Device) -> list[tuple[Tiling, tuple[int, ...]]]:
     """Those that fit, each with what speaks against it, the weightiest first."""
     is_narrow = ITEM_BYTES[shape.dtype] == 2
-    bands = 1 << (ceil_div(shape.value_size, 256 if is_narrow else 128) - 1).bit_length()
+    bands = 1 << (ceil_div(shape.value_size, 256 if is_narrow else 64) - 1).bit_length()
     band = _band(shape, bands)
-    found = []
+    found: list[tuple[Tiling, tuple[int, ...]]] = []
     for rows, slices, slice_keys, stages in product((16, 32, 64), (1, 2, 4), (16, 32, 64), (1, 2, 3, 4)):
         holds_queries = is_narrow and shape.head_size // 4 + band // 2 + slice_keys // 2 <= 112
         tiling = Tiling(rows, slices * slice_keys, slices, bands, band, stages, 1, holds_queries)
         room = (device.shared_bytes + _RESERVED_BYTES) // (tiling.shared_bytes(shape) + _RESERVED_BYTES)
         blocks = min(room, 8 // tiling.warps, 2)
         sums = band // 2 + slice_keys // 2
-        if not blocks or not 4 <= tiling.tile_keys // tiling.warps <= 32 or sums > (136 if is_narrow else 80):
+        if not blocks or not 4 <= tiling.tile_keys // tiling.warps <= 32 or sums > (136 if is_narrow else 48):
             continue
         stage_bytes = tiling.stage_bytes(shape)
         misfit = abs(rows.bit_length() - min(max(shape.rows - 1, 8).bit_length() + 1, 7))

@@ -1,5 +1,6 @@
 """Launches of the wgmma and TMA kernels."""
 
+import math
 from collections.abc import Mapping
 
 from cuflash._gpu import hopper_tiling, params, passes, row_map
@@ -27,15 +28,19 @@ def refusal(problem: Problem, device: Device) -> str | None:
 def forward(builder: Builder) -> None:
     head_size, value_size = _sizes(builder.problem)
     tiling = hopper_tiling.forward(head_size, value_size, builder.features)
-    rows = {"q": tiling.tile_queries, "k": tiling.tile_keys, "v": tiling.tile_keys}
+    page_size = builder.problem.arrays["k"].shape[1] if builder.features.is_paged else tiling.tile_keys
+    box_keys = math.gcd(page_size, tiling.tile_keys)
+    rows = {"q": tiling.tile_queries, "k": box_keys, "v": box_keys}
+    constants = {**tiling._asdict(), "box_keys": box_keys}
     order = schedule(builder.problem, builder.device, tiling.tile_queries)
     threads = 128 + 2 * tiling.tile_queries
-    _launch(builder, "forward_hopper", tiling._asdict(), threads, {tiling.tile_keys, value_size}, rows, order)
+    _launch(builder, "forward_hopper", constants, threads, {tiling.tile_keys, value_size}, rows, order)
 
 
 def backward(builder: Builder) -> None:
-    head_size, value_size = _sizes(builder.problem)
-    tilings = hopper_tiling.backward(head_size, value_size, builder.features, builder.problem.deterministic)
+    problem = builder.problem
+    head_size, value_size = _sizes(problem)
+    tilings = hopper_tiling.backward(head_size, value_size, builder.features, problem.deterministic, problem.packed)
     passes.prepare_backward(builder, sums_dq=tilings[0].adds_dq)
     for tiling in tilings:
         dq_columns = hopper_tiling.dq_columns(head_size, tiling.tile_columns)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from cuflash._gpu import params
 from cuflash._gpu.driver import Device
 from cuflash._gpu.launch import WORKSPACE, Launch, Operand, Plan
-from cuflash._gpu.source import Program
+from cuflash._gpu.source import Constant, Program
 from cuflash._gpu.strides import ceil_div, fold, has_whole_chunks, round_up
 from cuflash._problem import ITEM_BYTES, ArraySpec, Merge
 
@@ -45,7 +45,12 @@ def _launch(device: Device, parts: Sequence[_Part], result: _Part) -> Launch:
 
     alike = all(part.spec.dtype == out.dtype and has_whole_chunks(part.spec) for part, _ in everything)
     chunk = 16 // ITEM_BYTES[out.dtype] if alike else 1
-    constants = {"element": result[1].spec.dtype, "out_element": out.dtype, "chunk": chunk, "rank": len(extents)}
+    constants: dict[str, Constant] = {
+        "element": result[1].spec.dtype,
+        "out_element": out.dtype,
+        "chunk": chunk,
+        "rank": len(extents),
+    }
     chunks = math.prod(out.shape) // chunk
     launch = Launch(device, Program("merge", params.Merge, constants, _THREADS), ceil_div(chunks, _THREADS))
     launch.params.extents[: len(extents)] = extents

@@ -14,7 +14,7 @@ MERGED_PARTS = 16
 ABSENT, INLINE, OTHER = 0, 1, 9
 KINDS = {"int32": 2, "uint32": 3, "int64": 4, "uint64": 4, "float16": 5, "bfloat16": 6, "float32": 7, "float64": 8}
 
-TENSORS = ("q", "k", "v", "out", "dout", "dq", "dk", "dv", "new_v")
+TENSORS = ("q", "k", "v", "out", "dout", "dq", "dk", "dv", "new_v", "rotated_q")
 
 # The axes of each option that follow its batch axes: head, query and key.
 OPTIONS = {
@@ -24,7 +24,7 @@ OPTIONS = {
     **dict.fromkeys(("lse", "dlse"), "hq"),
     **dict.fromkeys(("mask", "mask_summary", "bias", "dbias"), "hqk"),
     **dict.fromkeys(("key_ranges", "range_summaries", "statistics", "dq_sums"), ""),
-    "start": "",
+    **dict.fromkeys(("start", "long_segments"), ""),
     "block_table": "k",
     "positions": "q",
     **dict.fromkeys(("k_scale", "v_scale"), "h"),
@@ -78,7 +78,8 @@ class Attention(Structure):
     _fields_ = (
         ("schedule", Schedule),
         *_all(c_int32, "sequences q_length kv_length q_heads heads_per_kv_head window_left window_right dq_strips"),
-        *_all(c_int32, "pages page_size most_decoded draft_length rotary_pairs rotary_positions rotary_interleaved"),
+        *_all(c_int32, "pages page_size most_decoded long_segment_count draft_length"),
+        *_all(c_int32, "rotary_pairs rotary_positions rotary_interleaved"),
         ("batch_extents", c_int32 * MAX_BATCH_AXES),
         ("dropout_threshold", c_uint32),
         ("float_factors", FloatFactors),

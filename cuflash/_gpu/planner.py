@@ -32,7 +32,7 @@ def _plan_attention(problem: Problem, device: Device) -> Plan:
     if builder.features.has_mask:
         passes.summarize_mask(builder)
     if isinstance(problem, Decode):
-        cache.decode(builder, problem)
+        cache.decode(builder, problem, prefers_hopper=family is hopper)
     elif problem.backward:
         family.backward(builder)
     else:

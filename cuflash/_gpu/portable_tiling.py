@@ -1,5 +1,6 @@
 """Tile sizes for the portable kernels. They follow from registers and shared memory, never from lengths."""
 
+from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -59,7 +60,9 @@ class Backward(NamedTuple):
         column = _row_bytes(dtype, *(round_up(size, 16 * self.team_warps) for size in (head_size, value_size)))
         exchanges = (in_teams and self.key_rows) + (in_teams or self.adds_dq)
         exchanged = exchanges * self.tile_rows * self.tile_columns * ITEM_BYTES[dtype]
-        return round_up(rows + self.stages * (self.tile_columns * column + 128 * self.warps) + exchanged + 8, 1024)
+        return round_up(
+            rows + self.stages * (self.tile_columns * column + 128 * self.warps) + exchanged + 64 * self.warps, 1024
+        )
 
 
 def on_tensor_cores(dtype: str, device: Device) -> bool:
@@ -70,17 +73,23 @@ def forward(dtype: str, head_size: int, value_size: int, features: Features, dev
     """The tiling that moves the least through shared memory, if any fits."""
     if not on_tensor_cores(dtype, device):
         return None
-    value_columns = _share(value_size, ceil_div(value_size, 256 if ITEM_BYTES[dtype] == 2 else 192))
+    narrow = ITEM_BYTES[dtype] == 2
+    value_columns = _share(value_size, ceil_div(value_size, 256 if narrow else 192))
+    # Splitting float32 takes the registers that a second strip, held queries or many keys would need.
+    shapes = product((2, 1), (False, True)) if narrow else [(1, False)]
+    key_counts = (128, 96, 64, 48, 32, 16) if narrow else (64, 32, 16)
     costs = {}
-    for strips, warps, keys, stages, holds in product((2, 1), (4, 8, 2), (128, 96, 64, 48, 32, 16), (2, 1), (0, 1)):
-        tiling = Forward(16 * strips * warps, keys, strips, stages, value_columns, bool(holds))
+    for (strips, holds), warps, keys, stages in product(shapes, (4, 8, 2), key_counts, (2, 1)):
+        tiling = Forward(16 * strips * warps, keys, strips, stages, value_columns, holds)
         blocks = _resident_blocks(tiling.shared_bytes(dtype, head_size), warps, device)
-        # Held float32 queries take two registers each, once they are split.
-        registers = strips * (value_columns + keys + holds * head_size * (2 if dtype == "float32" else 0.5)) / 2
+        registers = strips * (value_columns + keys + holds * head_size // 2) // 2
+        registers += _copy_registers(keys * _row_bytes(dtype, head_size), warps, device)
         if blocks and registers <= _spare_registers(dtype, features, strips, keys, device):
             # For each product: K and V read by a warp and written by the block, Q, and the fixed cost of a step.
             traffic = 1 / strips + 16 / tiling.tile_queries + (not holds) * 8 / keys + 8 / (strips * keys)
-            costs[tiling] = _cost(traffic * (1.05 if keys % 3 == 0 else 1), warps, blocks, stages)
+            traffic += features.is_cached * 16 / (strips * keys)  # finding the pages
+            unevenness = 1.05 if keys % 3 == 0 else 1  # such tiles overhang the diagonal and the usual lengths
+            costs[tiling] = _cost(traffic * unevenness, warps, blocks, stages)
     return min(costs, key=costs.__getitem__, default=None)
 
 
@@ -89,36 +98,52 @@ def backward(
 ) -> list[Backward] | None:
     """One launch if it may add atomically and fits, and otherwise two."""
 
-    def launch(key_rows: bool, adds_dq: bool) -> Backward | None:
-        costs = {}
-        for strips, warps, team, columns, stages, dq_strips in product(
-            (2, 1), (8, 4, 2), (1, 2, 4), (128, 64, 32, 16), (2, 1), (1, 2) if adds_dq else (1,)
-        ):
-            rows, width = 16 * strips * warps // team, columns // team
-            if team > warps or width < 16 or columns > 16 * warps or columns < 16 * dq_strips:
-                continue
-            tiling = Backward(key_rows, adds_dq, rows, columns, strips, team, stages, dq_strips)
-            blocks = _resident_blocks(tiling.shared_bytes(dtype, head_size, value_size), warps, device)
-            summed = [_share(size, team) for size in (head_size, value_size)[: 1 + key_rows]]
-            dq_share = _share(head_size, tiling.dq_team_warps)
-            dq_registers = adds_dq * dq_strips * dq_share // 2
-            registers = strips * sum(summed) // 2 + max(strips * width, dq_registers)
-            if not blocks or dq_registers > 64 or registers > _spare_registers(dtype, features, strips, width, device):
-                continue
-            # Channels of operands that are read or written for each score, in units of 16 x 16.
-            traffic = (head_size + value_size) * (1 / strips + 16 / width + 16 / rows)
-            traffic += team * sum(share / strips + 16 * (team > 1) for share in summed)
-            traffic += 16 * len(summed) * (team > 1)
-            traffic += adds_dq * (tiling.dq_team_warps * (dq_share / dq_strips + 16) + 128 * head_size / rows)
-            costs[tiling] = _cost(traffic + 8192 / (strips * width), warps, blocks, stages)
+    def best(key_rows: bool, adds_dq: bool) -> Backward | None:
+        costs = {
+            tiling: cost
+            for tiling in _backward_tilings(key_rows, adds_dq)
+            if (cost := _backward_cost(tiling, dtype, head_size, value_size, features, device))
+        }
         return min(costs, key=costs.__getitem__, default=None)
 
     if not on_tensor_cores(dtype, device):
         return None
-    if not deterministic and (fused := launch(True, True)):
+    if not deterministic and (fused := best(key_rows=True, adds_dq=True)):
         return [fused]
-    keys, queries = launch(True, False), launch(False, False)
+    keys, queries = best(key_rows=True, adds_dq=False), best(key_rows=False, adds_dq=False)
     return [keys, queries] if keys and queries else None
+
+
+def _backward_tilings(key_rows: bool, adds_dq: bool) -> Iterator[Backward]:
+    for strips, warps, team, columns, stages, dq_strips in product(
+        (2, 1), (8, 4, 2), (1, 2, 4), (128, 64, 32, 16), (2, 1), (1, 2) if adds_dq else (1,)
+    ):
+        if 16 * max(team, dq_strips) <= columns <= 16 * warps:
+            yield Backward(key_rows, adds_dq, 16 * strips * warps // team, columns, strips, team, stages, dq_strips)
+
+
+def _backward_cost(
+    tiling: Backward, dtype: str, head_size: int, value_size: int, features: Features, device: Device
+) -> float | None:
+    """None if the tiling does not fit."""
+    strips, team, width = tiling.strips, tiling.team_warps, tiling.tile_columns // tiling.team_warps
+    shares = [_share(size, team) for size in (head_size, value_size)[: 1 + tiling.key_rows]]
+    dq_share = _share(head_size, tiling.dq_team_warps)
+
+    for_sums, for_dq = strips * sum(shares) // 2, tiling.adds_dq * tiling.dq_strips * dq_share // 2
+    for_copies = _copy_registers(tiling.tile_columns * _row_bytes(dtype, head_size, value_size), tiling.warps, device)
+    spare = _spare_registers(dtype, features, strips, width, device) - for_copies
+    blocks = _resident_blocks(tiling.shared_bytes(dtype, head_size, value_size), tiling.warps, device)
+    if not blocks or for_sums > 128 or for_dq > 64 or for_sums + max(strips * width, for_dq) > spare:
+        return None
+
+    # The channels of operands that are read or written for every 16 x 16 scores.
+    traffic = (head_size + value_size) * (1 / strips + 16 / width + 16 / tiling.tile_rows)
+    traffic += sum(team * share / strips + 16 * (team + 1) * (team > 1) for share in shares)
+    if tiling.adds_dq:
+        atomics = 128 if device.architecture >= 90 else 384  # four floats at a time, or one
+        traffic += tiling.dq_team_warps * (dq_share / tiling.dq_strips + 16) + atomics * head_size / tiling.tile_rows
+    return _cost(traffic + 8192 / (strips * width), tiling.warps, blocks, tiling.stages)
 
 
 def _share(channels: int, parts: int) -> int:
@@ -133,16 +158,20 @@ def _resident_blocks(shared_bytes: int, warps: int, device: Device) -> int:
     return min((device.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES), _WARPS // warps)
 
 
+def _copy_registers(copied_bytes: int, warps: int, device: Device) -> int:
+    """Turing's copies pass through the registers."""
+    return max(copied_bytes // (96 * warps), 16) if device.architecture < 80 else 0
+
+
 def _spare_registers(dtype: str, features: Features, strips: int, columns: int, device: Device) -> int:
     """What addresses, operands and the options leave for sums and scores."""
     for_rows = features.has_window_left + 2 * features.has_alibi + 3 * features.has_range + 4 * features.has_dropout
     for_rows += 4 * (features.has_bias + features.has_mask)
     reads = features.has_bias + features.has_mask + features.has_range + features.has_dropout
-    for_split = 24 * strips if dtype == "float32" else 0
-    for_copies = 24 if device.architecture < 80 else 0
+    for_split = 48 + strips * columns // 2 if dtype == "float32" else 0
     # The largest tiles leave no margin. Only Hopper's tensor cores outrun its shared memory enough to need them.
     most = 192 if device.architecture == 90 else 176
-    return most - for_split - for_copies - strips * for_rows - min(reads, 2) * columns // 4
+    return most - 24 * features.is_cached - for_split - strips * for_rows - min(reads, 2) * columns // 4
 
 
 def _cost(traffic: float, warps: int, blocks: int, stages: int) -> float:

@@ -5,16 +5,23 @@ import math
 from cuflash._gpu.driver import Device
 from cuflash._gpu.params import Schedule
 from cuflash._gpu.strides import broadcast_strides, ceil_div, round_up
-from cuflash._problem import ITEM_BYTES, Problem
+from cuflash._problem import ITEM_BYTES, Decode, Problem
 
 # Each half of the chip keeps its own copy of what it reads, and the tiles' own rows pass through too.
 L2_SHARE = 1 / 3
 MAX_TILES = 2**28  # so that the rows of all strips can be counted in 32 bits
+MOST_DECODED = 32  # over a cache, a sequence with more queries goes to a forward kernel
+
+
+def segment_count(problem: Problem) -> int:
+    """Of a packed batch, the most that have tiles."""
+    segments = problem.sequence_shape[0] + 2
+    return min(segments, problem.q_length // (MOST_DECODED + 1)) if isinstance(problem, Decode) else segments
 
 
 def tile_count(problem: Problem, length: int, tile_rows: int) -> int:
     """For one head of one sequence, or of all if they are packed. Then some of the tiles have no rows."""
-    return length // tile_rows + problem.sequence_shape[0] + 2 if problem.packed else ceil_div(length, tile_rows)
+    return length // tile_rows + segment_count(problem) if problem.packed else ceil_div(length, tile_rows)
 
 
 def schedule(problem: Problem, device: Device, tile_rows: int, key_rows: bool = False) -> Schedule:
@@ -28,7 +35,8 @@ def schedule(problem: Problem, device: Device, tile_rows: int, key_rows: bool = 
     result.group = 1 if key_rows else sharing
     if uneven or problem.packed:
         if problem.packed:  # the lengths are unknown here, and usually far from even
-            streamed = min(streamed, 4 * streamed // max(problem.sequence_shape[0], 1))
+            sequences = 1 if isinstance(problem, Decode) else max(problem.sequence_shape[0], 1)
+            streamed = min(streamed, 4 * streamed // sequences)
         row_bytes = (problem.head_size + problem.value_size) * ITEM_BYTES[problem.dtype]
         if key_rows:
             row_bytes = sharing * (row_bytes + 4 * problem.head_size)

@@ -1,0 +1,154 @@
+"""Attention over a KV cache: single tokens beside the peers, and what raggedness, fp8 and long queries cost."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import cuflash
+from benchmarks import checked, entrants
+from benchmarks.cases import Case
+from benchmarks.report import Report
+from benchmarks.timing import DEVICE, Call, race
+
+# Calls take turns on copies of the cache that together are this large, so that none is found in L2.
+ROTATED_BYTES = 400e6
+
+
+@dataclass(frozen=True)
+class Batch:
+    name: str
+    lengths: tuple[int, ...]  # in the cache, the new tokens included
+    tokens: int | tuple[int, ...] = 1  # new ones; a tuple packs them
+    heads: int = 32
+    kv_heads: int = 8
+    dim: int = 128
+    page: int | None = None
+    fp8: bool = False
+
+    def cache_bytes(self) -> int:
+        return sum(self.lengths) * self.kv_heads * self.dim * (2 if self.fp8 else 4)
+
+    def counts(self) -> tuple[int, ...]:
+        return self.tokens if isinstance(self.tokens, tuple) else (self.tokens,) * len(self.lengths)
+
+    def case(self) -> Case:
+        """A single token sees every key, and not every peer aligns causality with the last one."""
+        shape = len(self.lengths), self.lengths[-1], self.heads, self.kv_heads, self.dim
+        return Case(self.name, *shape, causal=self.tokens != 1)
+
+
+BESIDE_PEERS = (
+    Batch("b1-8k", (8192,)),
+    Batch("b1-128k", (131072,)),
+    Batch("b16-8k", (8192,) * 16),
+    Batch("b64-4k", (4096,) * 64),
+    Batch("b256-1k", (1024,) * 256),
+    Batch("mha-b8-4k", (4096,) * 8, kv_heads=32),
+    Batch("mqa-b32-16k", (16384,) * 32, kv_heads=1),
+    Batch("d64-b32-8k", (8192,) * 32, heads=64, dim=64),
+    Batch("4tok-b16-8k", (8192,) * 16, tokens=4),
+    Batch("page16-b64-4k", (4096,) * 64, page=16),
+)
+
+# Each beside what it is held against: another batch, or `attention` on the same lengths.
+COMPARED = (
+    (Batch("ragged", (1024,) * 63 + (131072,), page=16), Batch("even", (3056,) * 64, page=16)),
+    (Batch("fp8", (8192,) * 16, fp8=True), Batch("bfloat16", (8192,) * 16)),
+    (Batch("prompts-dense", (8192,) * 2, tokens=4096), None),
+    (Batch("prompts-page16", (8192,) * 2, tokens=4096, page=16), None),
+    (Batch("prompts-page256", (8192,) * 2, tokens=4096, page=256), None),
+    (Batch("mixed-page16", (2048,) * 32 + (8192,) * 2, tokens=(1,) * 32 + (2048,) * 2, page=16), None),
+)
+
+
+def run(report: Report, backend: str) -> None:
+    peers = [name for name in ("cudnn", "fa4", "fa2") if name in entrants.installed()] if DEVICE == "cuda" else []
+    columns = {"case": ("<16", "")} | dict.fromkeys(("cuflash", *peers), (">8", ".0f")) | {"ratio": (">6", ".2f")}
+    report.table("decoding", "Decoding: GB/s of the cache, which the peers always get dense", columns)
+    for batch in BESIDE_PEERS:
+        with report.attempt(batch.name):
+            _beside_peers(report, batch, backend, peers)
+
+    columns = {"case": ("<16", ""), "us": (">8", ".1f"), "against": (">10", ""), "its_us": (">8", ".1f")}
+    report.table("caches", "Other batches and caches", columns | {"speed": (">6", ".2f")})
+    for batch, other in COMPARED:
+        with report.attempt(batch.name):
+            against = _Data(other).decode(backend) if other else _Data(batch).attention(backend)
+            times = race({"own": _Data(batch).decode(backend), "other": against})
+            own, its = 1e3 * times["own"], 1e3 * times["other"]
+            report.row(
+                case=batch.name, us=own, against=other.name if other else "attention", its_us=its, speed=its / own
+            )
+
+
+def _beside_peers(report: Report, batch: Batch, backend: str, peers: list[str]) -> None:
+    data = _Data(batch)
+    calls = {"cuflash": data.decode(backend)}
+    for name in peers:
+        # torch's causal mask starts from the first key.
+        if (name != "cudnn" or batch.tokens == 1) and (attend := entrants.ENTRANTS[name](batch.case())):
+            with report.attempt(f"{batch.name} {name}", essential=False):
+                calls[name] = data.checked_call(attend, data.dense())
+    rates = {name: batch.cache_bytes() / 1e6 / ms for name, ms in race(calls).items()}
+    best = max((rate for name, rate in rates.items() if name != "cuflash"), default=None)
+    report.row(case=batch.name, **rates, ratio=best and rates["cuflash"] / best)
+
+
+class _Data:
+    """Normal random queries, and keys and values that lie end to end."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch, self.packed = batch, isinstance(batch.tokens, tuple)
+        q = torch.randn(sum(batch.counts()), batch.heads, batch.dim, device=DEVICE, dtype=torch.bfloat16)
+        self.q = q if self.packed else q.unflatten(0, (len(batch.lengths), -1))
+        rows = torch.randn(2, sum(batch.lengths), batch.kv_heads, batch.dim, device=DEVICE, dtype=torch.bfloat16)
+        self.rows = rows.to(torch.float8_e4m3fn) if batch.fp8 else rows
+
+    def dense(self) -> torch.Tensor:
+        return self.rows.unflatten(1, (len(self.batch.lengths), -1))
+
+    def decode(self, backend: str) -> Call:
+        batch = self.batch
+        lengths = torch.tensor(batch.lengths, device=DEVICE, dtype=torch.int32)
+        options: dict[str, Any] = {"k_scale": 1.0, "v_scale": 1.0} if batch.fp8 else {}
+        if self.packed:
+            options["cu_seqlens_q"] = _offsets(batch.counts())
+        if batch.page:
+            pages = self.rows.unflatten(1, (-1, batch.page))
+            order = torch.randperm(pages.shape[1], device=DEVICE)
+            caches = torch.empty_like(pages).index_copy_(1, order, pages)
+            entries = order.int().split([length // batch.page for length in batch.lengths])
+            options["block_table"] = torch.nn.utils.rnn.pad_sequence(list(entries), batch_first=True)
+        else:
+            caches = self.dense()
+        return self.checked_call(lambda q, k, v: cuflash.decode(q, k, v, lengths, backend=backend, **options), caches)
+
+    def attention(self, backend: str) -> Call:
+        attend = functools.partial(cuflash.attention, causal=True, backend=backend)
+        if not self.packed:
+            return self.checked_call(attend, self.dense())
+        offsets = _offsets(self.batch.counts()), _offsets(self.batch.lengths)
+        return self.checked_call(functools.partial(attend, cu_seqlens_q=offsets[0], cu_seqlens_k=offsets[1]), self.rows)
+
+    def checked_call(self, attend: Callable[..., Any], caches: torch.Tensor) -> Call:
+        checked.check(self.batch.case(), [attend(self.q, *caches)], [self._expected()])
+        count = math.ceil(ROTATED_BYTES / self.batch.cache_bytes())
+        turns = itertools.cycle([tuple(caches.clone()) for _ in range(count)])
+        return lambda: attend(self.q, *next(turns))
+
+    def _expected(self) -> torch.Tensor:
+        """The output of the last KV head in the last sequence."""
+        batch, length, count = self.batch, self.batch.lengths[-1], self.batch.counts()[-1]
+        q = self.q.flatten(0, -3)[-count:, -batch.heads // batch.kv_heads :].float().transpose(0, 1)
+        k, v = self.rows[:, -length:, -1].float()
+        hidden = torch.ones(count, length, device=DEVICE, dtype=torch.bool).triu(length - count + 1)
+        return ((q @ k.T / math.sqrt(batch.dim)).masked_fill(hidden, -math.inf).softmax(-1) @ v).transpose(0, 1)
+
+
+def _offsets(lengths: tuple[int, ...]) -> torch.Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], device=DEVICE, dtype=torch.int32)
