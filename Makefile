@@ -12,7 +12,7 @@ CUDA ?= $(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13)
 # Each torch is built for its extra's CUDA. `make test FRAMEWORKS=` skips these large downloads, and their tests.
 TORCH_cuda12 := torch==2.10.0
 TORCH_cuda13 := torch==2.13.0
-FRAMEWORKS ?= $(TORCH_$(CUDA)) jax transformers
+FRAMEWORKS ?= $(TORCH_$(CUDA)) jax flax transformers
 WORKERS ?= auto
 
 .PHONY: demo test lint

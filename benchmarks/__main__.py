@@ -7,6 +7,7 @@ parts:
   decoding    single tokens over a KV cache beside the peers; ragged batches, fp8 and long queries
   memory      peak memory and time of forward + backward at 8k, 64k and 1M tokens
   host_time   the host's time for a repeated call, beside torch's own attention
+  llama       a training step and generation in transformers, beside attn_implementation="sdpa"
   first_call  compile time with a cold cache, and in a second process
 """
 
@@ -18,7 +19,7 @@ from pathlib import Path
 from benchmarks.report import Report
 from cuflash._commands import info
 
-PARTS = ("peers", "standard", "documents", "decoding", "memory", "host_time", "first_call")
+PARTS = ("peers", "standard", "documents", "decoding", "memory", "host_time", "llama", "first_call")
 
 
 def main() -> int:

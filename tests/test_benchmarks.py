@@ -120,6 +120,31 @@ def test_host_time(report):
     assert len(saved(report, "host_time")) == (5 if timing.DEVICE == "cuda" else 4)
 
 
+@pytest.fixture
+def llama(monkeypatch):
+    if timing.DEVICE == "cuda":
+        pytest.skip("the benchmark itself covers the GPU")
+    pytest.importorskip("transformers")
+    from benchmarks import llama
+
+    for name, value in {"LAYERS": 1, "NEW_TOKENS": 3, "MOST_SECONDS": 1000}.items():
+        monkeypatch.setattr(llama, name, value)
+    return llama
+
+
+def test_llama(report, llama):
+    llama.run(report, "auto", tokens=32, context=48, heads=1)
+    assert [row["task"].split()[0] for row in saved(report, "llama")] == ["training", "prompt", "token", "token"]
+
+
+def test_llama_notices_a_wrong_mask(report, llama, monkeypatch):
+    attention, decode = cuflash.attention, cuflash.decode
+    monkeypatch.setattr(cuflash, "attention", lambda *x, **options: attention(*x, **options, window=(36, None)))
+    monkeypatch.setattr(cuflash, "decode", lambda *x, **options: decode(*x, **options, window=(4, None)))
+    llama.run(report, "auto", tokens=128, context=40, heads=1)
+    assert ["WRONG RESULT" in failure for failure in report.failures] == [True, True]
+
+
 @pytest.mark.gpu
 def test_a_second_process_compiles_nothing(report):
     first_call.run(report, "auto")

@@ -32,7 +32,7 @@ def groups():
 
 @pytest.mark.parametrize(("name", "blocks"), groups())
 def test_examples_run(name, blocks):
-    for framework in re.findall(r"^import (torch|jax|cupy)\b", blocks[0], re.MULTILINE):
+    for framework in re.findall(r"^import (torch|jax|cupy|flax|transformers)\b", blocks[0], re.MULTILINE):
         pytest.importorskip(framework)
     namespace = {}
     for code in blocks:
