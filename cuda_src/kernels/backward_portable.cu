@@ -13,6 +13,7 @@
 // Barriers. The first of a step says that its columns have landed, and that all warps have done with the step before.
 // The next says that the weights and gradients are written. A single stage needs one more before it is filled again,
 // under the product for dq.
+#include "attention/column_statistics.cuh"
 #include "attention/dq_sums.cuh"
 #include "attention/gradient.cuh"
 #include "attention/rows.cuh"
@@ -22,7 +23,7 @@
 constexpr int kWarps = kThreads / 32, kWarpRows = kStrips * kStripRows, kWarpColumns = kTileColumns / kTeamWarps;
 constexpr bool kInTeams = kTeamWarps > 1;
 static_assert(kWarps / kTeamWarps * kWarpRows == kTileRows && kWarpColumns % 16 == 0);
-static_assert(kKeyRows || !kAddsDq);
+static_assert(2 * kTileColumns <= kThreads && (kKeyRows || !kAddsDq));
 
 constexpr int kDqTeams = kTileColumns / (kDqStrips * kStripRows), kDqTeamWarps = kAddsDq ? kWarps / kDqTeams : 1;
 static_assert(!kAddsDq || kDqTeams * kDqTeamWarps == kWarps);
@@ -48,24 +49,16 @@ struct Shared {
   Tiles<kTileColumns, kScoringShare * kTeamWarps, kDvShare * kTeamWarps> columns[kStages];
   Maybe<kInTeams && kKeyRows, Exchange<kTileRows, kTileColumns>[1]> weights;
   Maybe<kInTeams || kAddsDq, Exchange<kTileRows, kTileColumns>[1]> gradients;
-  alignas(8) float statistics[kStages][2][kThreads / 2];  // the columns' shifts, and their deltas
+  ColumnStatistics<kThreads / 2> statistics[kStages];  // a float for every thread, which spares a branch
+  Tile tiles[kWarps];                                  // spares the registers between one head and the next
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
-
-// Queries past the length get zeros. The mask hides them. Every thread copies a float, which spares a branch.
-DEVICE void start_copying_statistics(float (&stage)[2][kThreads / 2], const Attention& call, const Tile& tile,
-                                     int first) {
-  static_assert(2 * kTileColumns <= kThreads);
-  const u32 column = first + threadIdx.x / 2;
-  const float* source = reinterpret_cast<const float*>(statistics_of(call, tile) + column) + threadIdx.x % 2;
-  cp_async<4>(&stage[threadIdx.x % 2][threadIdx.x / 2], source, column < tile.sequence.queries.length);
-}
 
 DEVICE void add_to_dq(const Attention& call, Shared& shared, const Tile& tile, Step step, u32 warp) {
   const int first_query = warp / kDqTeamWarps * kDqStrips * kStripRows, first_channel = warp % kDqTeamWarps * kDqShare;
   Array<Fragment<kDqShare>, kDqStrips> dq = {};
-  add_product<kTileRows>(dq, shared.gradients[0].columns_from(first_query),
-                         columns_of(shared.rows.scoring, first_channel));
+  add_shared_product<kTileRows>(dq, shared.gradients[0].columns_from(first_query),
+                                columns_of(shared.rows.scoring, first_channel));
 
   const Tile queries = {tile.sequence, tile.head, step.first_column + first_query};
   LaneSums* sums = dq_sums_of(call, queries, first_channel);
@@ -80,14 +73,28 @@ DEVICE void add_to_dq(const Attention& call, Shared& shared, const Tile& tile, S
   }
 }
 
+// Asking for the warp's number again is cheaper than keeping all that follows from it in registers.
+DEVICE void store_sums(const Attention& call, const Shared& shared,
+                       Array<Fragment<kScoringShare>, kStrips>& scoring_sum, Array<Fragment<kDvShare>, kStrips>& dv) {
+  const u32 warp = warp_index(), member = warp % kTeamWarps;
+  UNROLL
+  for (int index = 0; index < kStrips; ++index) {
+    const Tile strip = shared.tiles[warp].from_row(warp / kTeamWarps * kWarpRows + index * kStripRows);
+    if constexpr (kKeyRows) store_dv(call, strip, dv[index], member * kDvShare);
+    store_gradient<kKeyRows>(call, strip, scoring_sum[index], member * kScoringShare);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     backward_portable(const __grid_constant__ Attention call) {
   Shared& shared = shared_memory<Shared>();
-  const Tile own = uniform(locate<kKeyRows, kTileRows>(call, blockIdx.x));
+  const Tile own = locate<kKeyRows, kTileRows>(call, blockIdx.x);
   if (!has_rows<kKeyRows>(own)) return;
   shared.rows.start_copy(head_rows<kKeyRows>(call, own.sequence, own.head), own.first_row);
 
   const u32 warp = warp_index();
+  if (lane_index() == 0) shared.tiles[warp] = own;
+  __syncwarp();
   const int first_row = warp / kTeamWarps * kWarpRows, member = warp % kTeamWarps, first_column = member * kWarpColumns;
   Array<Fragment<kScoringShare>, kStrips> scoring_sum = {};
   Array<Fragment<kDvShare>, kStrips> dv = {};
@@ -100,10 +107,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   }
 
   int stage = 0;
-  const Interval heads = query_heads_of<kKeyRows>(call, own);
   NO_UNROLL
-  for (int head = heads.start; head < heads.stop; ++head) {
-    const Tile tile = own.with_head(head);
+  for (int turn = 0; turn < (kKeyRows ? call.heads_per_kv_head : 1); ++turn) {
+    const Tile kept = shared.tiles[warp_index()];
+    const Tile tile = uniform(kept.with_head(query_heads_of<kKeyRows>(call, kept).start + turn));
     const HeadRows source = columns_for<kKeyRows>(call, tile);
     Walk<kKeyRows, kTileRows, kTileColumns> walk(call, tile);
     Step next;
@@ -112,7 +119,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       more = walk.more();
       next = next_or_outside(walk);
       shared.columns[free_stage].start_copy(source, next.first_column);
-      if constexpr (kKeyRows) start_copying_statistics(shared.statistics[free_stage], call, tile, next.first_column);
+      if constexpr (kKeyRows) shared.statistics[free_stage].start_copy(call, tile, next.first_column, threadIdx.x);
     };
     ask_for_next(stage);
     const auto strips = array_of<kStrips>(
@@ -122,34 +129,32 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     for (; more; stage ^= kStages - 1) {
       const Step step = next, own_step = {step.first_column + first_column, step.partial};
       auto& columns = shared.columns[stage];
-      auto statistic = [&](int which, int slot) {
-        const float* pair = &shared.statistics[stage][which][first_column + column_of(slot & ~1)];
-        return (*reinterpret_cast<const Vector<float, 2>*>(pair))[slot % 2];
-      };
+      const auto& statistics = shared.statistics[stage];
       finish_block_copies();
 
       // The mask's branches come first, so that the exponentials can run between the next products.
       Array<Fragment<kWarpColumns>, kStrips> scores = {}, gradients = {}, weights;
-      add_product<kHeadSize>(scores, rows_of<kLeft>(shared.rows.scoring, first_row),
-                             rows_of<kRight>(columns.scoring, first_column));
+      add_shared_product<kHeadSize>(scores, rows_of<kLeft>(shared.rows.scoring, first_row),
+                                    rows_of<kRight>(columns.scoring, first_column));
       if constexpr (kStages == 2) ask_for_next(stage ^ 1);
       UNROLL
       for (int strip = 0; strip < kStrips; ++strip) strips[strip].hide(scores[strip], own_step);
       UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
         weights[strip] = strips[strip].exponentiate(scores[strip], own_step, [&](int half, int slot) {
-          return kKeyRows ? statistic(0, slot) : of_row[strip][half].shift;
+          return kKeyRows ? statistics.shift(slot, first_column) : of_row[strip][half].shift;
         });
       }
-      if constexpr (kKeyRows && !kInTeams)
+      if constexpr (kKeyRows && !kInTeams) {
         add_product<kTileColumns>(dv, rows_of(weights), columns_of(columns.weighing));
-      add_product<kValueSize>(gradients, rows_of<kLeft>(shared.rows.weighing, first_row),
-                              rows_of<kRight>(columns.weighing, first_column));
+      }
+      add_shared_product<kValueSize>(gradients, rows_of<kLeft>(shared.rows.weighing, first_row),
+                                     rows_of<kRight>(columns.weighing, first_column));
       if constexpr (kKeyRows && kInTeams) shared.weights[0].write(weights, first_row, first_column);
       UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
-        strips[strip].differentiate(gradients[strip], scores[strip], [&](int half, int slot) {
-          return kKeyRows ? statistic(1, slot) : of_row[strip][half].delta;
+        strips[strip].differentiate(gradients[strip], scores[strip], own_step, [&](int half, int slot) {
+          return kKeyRows ? statistics.delta(slot, first_column) : of_row[strip][half].delta;
         });
       }
       if constexpr (kInTeams || kAddsDq) shared.gradients[0].write(gradients, first_row, first_column);
@@ -157,11 +162,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       if constexpr (kInTeams) {
         __syncthreads();
         if constexpr (kKeyRows) {
-          add_product<kTileColumns>(dv, shared.weights[0].rows_from(first_row),
-                                    columns_of(columns.weighing, member * kDvShare));
+          add_shared_product<kTileColumns>(dv, shared.weights[0].rows_from(first_row),
+                                           columns_of(columns.weighing, member * kDvShare));
         }
-        add_product<kTileColumns>(scoring_sum, shared.gradients[0].rows_from(first_row),
-                                  columns_of(columns.scoring, member * kScoringShare));
+        add_shared_product<kTileColumns>(scoring_sum, shared.gradients[0].rows_from(first_row),
+                                         columns_of(columns.scoring, member * kScoringShare));
       } else {
         add_product<kTileColumns>(scoring_sum, rows_of(gradients), columns_of(columns.scoring));
       }
@@ -173,10 +178,5 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     finish_own_copies();
   }
 
-  UNROLL
-  for (int index = 0; index < kStrips; ++index) {
-    const Tile strip = own.from_row(first_row + index * kStripRows);
-    if constexpr (kKeyRows) store_dv(call, strip, dv[index], member * kDvShare);
-    store_gradient<kKeyRows>(call, strip, scoring_sum[index], member * kScoringShare);
-  }
+  store_sums(call, shared, scoring_sum, dv);
 }

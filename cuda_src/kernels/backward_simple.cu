@@ -9,7 +9,7 @@
 
 constexpr int kChannels = kKeyRows && kValueSize > kHeadSize ? kValueSize : kHeadSize;
 
-extern "C" __global__ void __launch_bounds__(kThreads) backward_simple(const __grid_constant__ Attention call) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1) backward_simple(const __grid_constant__ Attention call) {
   const Tile own = locate<kKeyRows, kThreads / 32 * kStripRows>(call, blockIdx.x).from_row(warp_index() * kStripRows);
   if (!has_rows<kKeyRows>(own)) return;
   const HeadRows rows = head_rows<kKeyRows>(call, own.sequence, own.head);
@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) backward_simple(const __g
         }
         if (first_channel >= kHeadSize) continue;
         auto gradients = dot_products<kTileColumns>(rows.weighing, own.first_row, columns.weighing, first);
-        strip.differentiate(gradients, scores, [&](int half, int slot) { return statistics(half, slot).delta; });
+        strip.differentiate(gradients, scores, step, [&](int half, int slot) { return statistics(half, slot).delta; });
         add_weighted_rows(scoring_sum, gradients, columns.scoring.from_channel(first_channel), first);
       }
     }

@@ -61,7 +61,8 @@ DEVICE void add_term(Fragment<kTileKeys>& sums, const Attention& call, const Pat
   auto slopes = dot_products<kTileKeys>(queries.scoring, tile.first_row, keys.scoring, patch.first_key);
   strip.weigh(slopes, {patch.first_key, true}, [&](int half, int) { return statistics[half].shift; });
   auto gradients = dot_products<kTileKeys>(queries.weighing, tile.first_row, keys.weighing, patch.first_key);
-  strip.differentiate(gradients, slopes, [&](int half, int) { return statistics[half].delta; });
+  strip.differentiate(gradients, slopes, {patch.first_key, true},
+                      [&](int half, int) { return statistics[half].delta; });
   // What is hidden adds nothing, even beside a NaN.
   sums.for_each([&](Real& sum, int half, int slot) {
     const bool counts = tile.first_row + row_of(half) < sequence.queries.length && slopes(half, slot) != 0;

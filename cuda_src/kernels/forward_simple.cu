@@ -7,7 +7,7 @@
 #include "attention/schedule.cuh"
 #include "tile/direct.cuh"
 
-extern "C" __global__ void __launch_bounds__(kThreads) forward_simple(const __grid_constant__ Attention call) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_simple(const __grid_constant__ Attention call) {
   const Tile own = locate<false, kThreads / 32 * kStripRows>(call, blockIdx.x).from_row(warp_index() * kStripRows);
   if (!has_rows<false>(own)) return;
   const GlobalRows queries = head_rows<false>(call, own.sequence, own.head).scoring;

@@ -32,6 +32,10 @@ DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
 #endif
 }
 
+// An addition that stays where it is written. A plain one drifts to where the sum is next used, and its terms hold on
+// to their registers until then.
+DEVICE void add_at_once(float& sum, float term) { asm volatile("add.f32 %0, %0, %1;" : "+f"(sum) : "f"(term)); }
+
 // Four 8 x 8 matrices of 16-bit values. Lane 8m + r gives the address of row r of matrix m.
 template <bool kTranspose>
 DEVICE void load_matrices(u32 (&matrices)[4], const void* row) {

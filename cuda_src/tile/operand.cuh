@@ -66,6 +66,6 @@ DEVICE void multiply_operands(float* sums, const Operand (&left)[kSteps], const 
     UNROLL
     for (int step = 0; step < kSteps; ++step) multiply(few, high_part(left[step]), high_part(right[step]));
     UNROLL
-    for (int index = 0; index < 8; ++index) sums[index] += few[index];
+    for (int index = 0; index < 8; ++index) add_at_once(sums[index], few[index]);
   }
 }

@@ -29,8 +29,7 @@ DEVICE auto array_of(Make make, Made... made) {
 template <int kDepth, int kColumns, int kCount, class Left, class Right>
 DEVICE void add_product(Array<Fragment<kColumns>, kCount>& sums, Left left, Right right) {
   // The same terms of every slab follow each other, because they share the registers of their addresses.
-  constexpr int kSteps = 16 / kOperandDepth, kBytes = kDepth * sizeof(Element),
-                kSlabs = kBytes % 128 ? 1 : kBytes / 128;
+  constexpr int kSteps = 16 / kOperandDepth, kSlabs = kSteps == 1 && kDepth % 64 == 0 ? kDepth / 64 : 1;
   UNROLL
   for (int turn = 0; turn < kDepth / 16; ++turn) {
     const int first = (turn % kSlabs * (kDepth / 16 / kSlabs) + turn / kSlabs) * kSteps;
@@ -46,6 +45,19 @@ DEVICE void add_product(Array<Fragment<kColumns>, kCount>& sums, Left left, Righ
       UNROLL
       for (int strip = 0; strip < kCount; ++strip) multiply_operands(sums[strip].values + 8 * sixteenth, a[strip], b);
     }
+  }
+}
+
+// The same for factors that both lie in shared memory. Unrolled, float32's short sums would all start early and crowd
+// out the registers, and take long to compile.
+template <int kDepth, int kColumns, int kCount, class Left, class Right>
+DEVICE void add_shared_product(Array<Fragment<kColumns>, kCount>& sums, Left left, Right right) {
+  constexpr int kTurn = sizeof(Element) == 2 ? kDepth : 16;
+  NO_UNROLL
+  for (int first = 0; first < kDepth / kOperandDepth; first += kTurn / kOperandDepth) {
+    add_product<kTurn>(
+        sums, [&](int strip, int step) { return left(strip, first + step); },
+        [&](int sixteenth, int step) { return right(sixteenth, first + step); });
   }
 }
 

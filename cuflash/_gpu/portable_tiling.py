@@ -84,6 +84,7 @@ def forward(dtype: str, head_size: int, value_size: int, features: Features, dev
         blocks = _resident_blocks(tiling.shared_bytes(dtype, head_size), warps, device)
         registers = strips * (value_columns + keys + holds * head_size // 2) // 2
         registers += _copy_registers(keys * _row_bytes(dtype, head_size), warps, device)
+        registers += 4 * (stages == 2 and head_size > 128)  # the addresses of K's and V's copies at once
         if blocks and registers <= _spare_registers(dtype, features, strips, keys, device):
             # For each product: K and V read by a warp and written by the block, Q, and the fixed cost of a step.
             traffic = 1 / strips + 16 / tiling.tile_queries + (not holds) * 8 / keys + 8 / (strips * keys)
@@ -160,7 +161,7 @@ def _resident_blocks(shared_bytes: int, warps: int, device: Device) -> int:
 
 def _copy_registers(copied_bytes: int, warps: int, device: Device) -> int:
     """Turing's copies pass through the registers."""
-    return max(copied_bytes // (96 * warps), 16) if device.architecture < 80 else 0
+    return max(copied_bytes // (80 * warps), 16) if device.architecture < 80 else 0
 
 
 def _spare_registers(dtype: str, features: Features, strips: int, columns: int, device: Device) -> int:

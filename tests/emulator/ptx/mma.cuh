@@ -11,6 +11,8 @@ DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
   }
 }
 
+DEVICE void add_at_once(float& sum, float term) { sum += term; }
+
 template <bool kTranspose>
 DEVICE void load_matrices(u32 (&matrices)[4], const void* row) {
   emulator::load_matrices(matrices, 4, row, kTranspose);
