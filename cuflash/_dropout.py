@@ -30,10 +30,10 @@ def keep_mask(
     """Whether each of `queries` (rows) keeps each of `keys` (columns), in one head of one sequence."""
     stream = _mix(_mix(seed) + (sequence << 32 | head))
     i, j = queries.astype(np.uint64)[:, None], keys.astype(np.uint64)[None, :]
-    x, y = i // 16 * 8 + i % 8, (j // 16 * 4 + j % 8 // 2) ^ np.uint64(stream >> 32)
-    for step in range(_ROUNDS):
+    x, y = (i // 16 * 8 + i % 8) ^ np.uint64(stream & _WORD), (j // 16 * 4 + j % 8 // 2) ^ np.uint64(stream >> 32)
+    for step in range(1, _ROUNDS + 1):
         product = x * np.uint64(0xD256D193)
-        key = np.uint64((stream + step * 0x9E3779B9) & _WORD)
+        key = np.uint64(step * 0x9E3779B9 & _WORD)
         x, y = (product >> 32) ^ key ^ y, product & np.uint64(_WORD)
     bits = np.where(i & 8, y, x) >> (j % 2 * 16 + (j & 8)) & (LEVELS - 1)
     return np.asarray(bits >= threshold(dropout))

@@ -51,12 +51,14 @@ class Dropout {
   }
 
  private:
+  // The stream goes into the counter and not the key, which as a constant takes no registers.
   DEVICE Vector<u32, 2> philox(u32 x, u32 y) const {
+    x ^= u32(stream_);
     y ^= u32(stream_ >> 32);
     UNROLL
-    for (u32 round = 0; round < 7; ++round) {
+    for (u32 round = 1; round <= 7; ++round) {
       const u64 product = u64(x) * 0xD256D193u;
-      x = u32(product >> 32) ^ (u32(stream_) + round * 0x9E3779B9u) ^ y;
+      x = u32(product >> 32) ^ round * 0x9E3779B9u ^ y;
       y = u32(product);
     }
     return {{x, y}};

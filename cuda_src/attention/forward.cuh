@@ -51,11 +51,11 @@ class ForwardStrip : public Scoring<false> {
   // Writes lse, and finds what `store` needs. It may run while the last product does.
   DEVICE void conclude() {
     const Side& queries = strip_.sequence.queries;
+    const Softmax::Total totals[2] = {mass(0).total(), mass(1).total()};  // together, so that their latencies overlap
     UNROLL
     for (int half = 0; half < 2; ++half) {
       const int query = strip_.rows[half];
-      Softmax::Total total = mass(half).total();
-      if (query >= queries.length) total = {0, -infinity()};
+      const Softmax::Total total = query < queries.length ? totals[half] : Softmax::Total{0, -infinity()};
       const Real normalizer = conclude_row(call_, strip_.sequence.batch(), strip_.heads[half], queries.begin + query,
                                            total, lane_index() % 4 == 0 && u32(query) < u32(queries.rows));
       normalizers_[half] = kHasDropout ? normalizer * factors(call_).keep_scale : normalizer;
@@ -66,8 +66,13 @@ class ForwardStrip : public Scoring<false> {
   DEVICE Softmax::Mass mass(int half) const { return softmax_.mass(half); }
 
   template <int kColumns>
-  DEVICE void store(Fragment<kColumns>& weighted_sum, int first_channel = 0) const {
+  DEVICE void normalize(Fragment<kColumns>& weighted_sum) const {
     weighted_sum.scale_rows(normalizers_);
+  }
+
+  template <int kColumns>
+  DEVICE void store(Fragment<kColumns>& weighted_sum, int first_channel = 0) const {
+    normalize(weighted_sum);
     store_strip<false>(call_.out, strip_, weighted_sum, first_channel);
   }
 

@@ -30,7 +30,7 @@ class BackwardStrip : public Scoring<kKeyRows> {
   DEVICE BackwardStrip(const Attention& call, const Tile& strip) : Scoring<kKeyRows>(call, strip) {}
 
   // Returns the weights for dv, and turns q.k into the `slopes` that `differentiate` needs: how much a score's
-  // gradient changes with its weight's, negated where the weight is dropped. `shift(half, slot)` is the query's.
+  // gradient changes with its weight's. `shift(half, slot)` is the query's.
   template <int kColumns, class Shift>
   DEVICE Fragment<kColumns> weigh(Fragment<kColumns>& products, Step step, Shift shift) const {
     hide(products, step);
@@ -43,46 +43,52 @@ class BackwardStrip : public Scoring<kKeyRows> {
     this->mask_.apply(products, step);
   }
 
-  template <int kColumns, class Where, class Shift>
-  DEVICE Fragment<kColumns> exponentiate(Fragment<kColumns>& products, const Where& step, Shift shift) const {
+  template <int kColumns, class Shift>
+  DEVICE Fragment<kColumns> exponentiate(Fragment<kColumns>& products, Step step, Shift shift) const {
     const auto found = this->template look_up<kColumns>(step);
     Fragment<kColumns> weights;
     products.for_each([&](Real& product, int half, int slot) {
       Score score = this->score_of(product, found, half, slot);
       if (kChangesScores && product == -infinity()) score = {product, 0};
       const Real weight = fast_exp2(multiply_add(score.value, factors(this->call_).to_exponent, -shift(half, slot)));
-      const Real slope = kHasSoftcap && !kOfBias ? weight * score.derivative : weight;
-      const bool kept = found.kept(half, slot);
-      weights(half, slot) = kept ? weight : 0;
-      product = kept ? slope : -slope;
+      product = kHasSoftcap && !kOfBias ? weight * score.derivative : weight;
+      weights(half, slot) = found.kept(half, slot) ? weight : 0;
     });
     return weights;
   }
 
   // Turns dout.v into the gradients of the scores.
   template <int kColumns, class Delta>
-  DEVICE void differentiate(Fragment<kColumns>& gradients, const Fragment<kColumns>& slopes, Delta delta) const {
+  DEVICE void differentiate(Fragment<kColumns>& gradients, const Fragment<kColumns>& slopes, Step step,
+                            Delta delta) const {
+    const auto kept = this->template look_up<kColumns>(step).kept;
+    const Real keep_scale = kHasDropout ? factors(this->call_).keep_scale : 1;
     gradients.for_each([&](Real& gradient, int half, int slot) {
-      const Real slope = slopes(half, slot), mean = delta(half, slot);
-      if constexpr (kHasDropout) {
-        gradient = slope * (slope > 0 ? multiply_add(gradient, factors(this->call_).keep_scale, -mean) : mean);
-      } else {
-        gradient = slope * (gradient - mean);
-      }
+      gradient = slopes(half, slot) * ((kept(half, slot) ? gradient : 0) * keep_scale - delta(half, slot));
     });
   }
 };
 
-// Writes dk from the sum of dscores^T q, or dq from the sum of dscores k.
+// Turns the sum of dscores^T q into dk, or that of dscores k into dq.
+template <int kColumns>
+DEVICE void finish_gradient(const Attention& call, Fragment<kColumns>& sum) {
+  sum.scale_rows({factors(call).scale, factors(call).scale});
+}
+
+template <int kColumns>
+DEVICE void finish_dv(const Attention& call, Fragment<kColumns>& sum) {
+  if constexpr (kHasDropout) sum.scale_rows({factors(call).keep_scale, factors(call).keep_scale});
+}
+
 template <bool kKeyRows, int kColumns>
 DEVICE void store_gradient(const Attention& call, const Tile& strip, Fragment<kColumns>& sum, int first_channel = 0) {
-  sum.scale_rows({factors(call).scale, factors(call).scale});
+  finish_gradient(call, sum);
   store_strip<kKeyRows>(kKeyRows ? call.dk : call.dq, strip, sum, first_channel);
 }
 
 template <int kColumns>
 DEVICE void store_dv(const Attention& call, const Tile& strip, Fragment<kColumns>& sum, int first_channel = 0) {
-  if constexpr (kHasDropout) sum.scale_rows({factors(call).keep_scale, factors(call).keep_scale});
+  finish_dv(call, sum);
   store_strip<true>(call.dv, strip, sum, first_channel);
 }
 

@@ -2,72 +2,82 @@
 #pragma once
 
 #include "attention/schedule.cuh"
+#include "tile/maybe.cuh"
+#include "tile/outbox.cuh"
 #include "tile/pipeline.cuh"
-#include "tile/tensor_rows.cuh"
 
 // A launch draws exactly as many times as it has tickets, and the last draw wraps its counter back to zero.
 __device__ u32 ticket_counters[kTicketCounters];
 
-// The block's own number comes first, then whichever ticket is next when it asks.
-template <bool kKeyRows, int kRows>
-class Tickets {
- public:
-  // Finds the block's next tile, if there is one. The whole warp calls it.
-  DEVICE bool next(const Attention& call, Tile& tile) {
-    do {
-      ticket_ = ticket_ < 0 ? blockIdx.x : draw(call.schedule);
-      if (ticket_ >= call.schedule.tickets) return false;
-      tile = locate<kKeyRows, kRows>(call, ticket_);
-    } while (!has_rows<kKeyRows>(tile));
-    return true;
-  }
+DEVICE int next_ticket(const Schedule& schedule, int ticket) {
+  if (schedule.counter < 0) return ticket + gridDim.x;
+  u32 drawn = 0;
+  if (lane_index() == 0) drawn = atomicInc(&ticket_counters[schedule.counter], schedule.tickets - 1);
+  return gridDim.x + __shfl_sync(kAllLanes, drawn, 0);
+}
 
- private:
-  DEVICE int draw(const Schedule& schedule) const {
-    if (schedule.counter < 0) return ticket_ + gridDim.x;
-    u32 drawn = 0;
-    if (lane_index() == 0) drawn = atomicInc(&ticket_counters[schedule.counter], schedule.tickets - 1);
-    return gridDim.x + __shfl_sync(kAllLanes, drawn, 0);
-  }
-
-  int ticket_ = -1;
-};
-
-// How the warp that draws the tickets tells the others. All lanes of a warp call together.
+// One warp finds the block's tiles, and mails them to the others. All lanes of a warp call together.
 class Mailbox {
  public:
   struct Storage {
     RingBarriers<2> barriers;
+    Barrier asked;
     Tile tiles[2];
     bool exists[2];
+
+    DEVICE void initialize(int reading_warps) {
+      barriers.initialize(1, reading_warps);
+      asked.initialize(1);
+    }
   };
 
   DEVICE explicit Mailbox(Storage& storage) : storage_(storage), ring_(storage.barriers) {}
 
-  // Draws the next tile and passes it on, or the news that none is left.
-  template <bool kKeyRows, int kRows>
-  DEVICE bool post(Tickets<kKeyRows, kRows>& tickets, const Attention& call, Tile& tile) {
-    const bool exists = tickets.next(call, tile);
+  // The block's own number comes first, then whichever ticket is next when it is asked for, until none is left.
+  // This warp calls `posted(tile)` after mailing each.
+  template <bool kKeyRows, int kRows, class Posted>
+  DEVICE void serve(const Attention& call, Posted posted) {
+    for (int ticket = blockIdx.x; ticket < call.schedule.tickets; ticket = next_ticket(call.schedule, ticket)) {
+      const Tile tile = locate<kKeyRows, kRows>(call, ticket);
+      if (!has_rows<kKeyRows>(tile)) continue;
+      const u32 parity = ring_.stage();
+      post(tile, true);
+      posted(tile);
+      storage_.asked.wait(parity);
+    }
+    post({}, false);
+  }
+
+  // One reader asks once for each tile, near its end: a block that draws earlier may take work that it is last to
+  // reach.
+  DEVICE void ask_for_next() {
+    if (lane_index() == 0) storage_.asked.arrive();
+  }
+
+  DEVICE bool has_next() {
+    ring_.wait_until_filled();
+    return __any_sync(kAllLanes, storage_.exists[ring_.stage()]);
+  }
+
+  DEVICE Tile take() {
+    const Tile tile = storage_.tiles[ring_.stage()];
+    __syncwarp();
+    ring_.release();
+    return tile;
+  }
+
+ private:
+  DEVICE void post(const Tile& tile, bool exists) {
     ring_.wait_until_free();
+    __syncwarp();
     if (lane_index() == 0) {
       storage_.tiles[ring_.stage()] = tile;
       storage_.exists[ring_.stage()] = exists;
       ring_.filled().arrive();
     }
     ring_.advance();
-    return exists;
   }
 
-  DEVICE bool receive(Tile& tile) {
-    ring_.wait_until_filled();
-    tile = storage_.tiles[ring_.stage()];
-    const bool exists = __any_sync(kAllLanes, storage_.exists[ring_.stage()]);
-    __syncwarp();
-    ring_.release();
-    return exists;
-  }
-
- private:
   Storage& storage_;
   Ring<2> ring_;
 };
@@ -79,3 +89,21 @@ DEVICE TensorRows query_rows(const Tile& tile) {
 DEVICE TensorRows key_rows(const Tile& tile) {
   return {tile.sequence.batch(), tile.head, tile.sequence.keys.begin, tile.sequence.keys.length};
 }
+
+// Where a block's results leave from. With no room for outboxes, `kOutboxColumns` is 0 and the warps store them.
+template <int kWarps>
+struct Outboxes {
+  Maybe<(kOutboxColumns > 0), Outbox<kOutboxColumns ? kOutboxColumns : 64>[kWarps]> boxes;
+
+  template <bool kKeyRows, int kColumns>
+  DEVICE void store(int warp, const Tensor& tensor, const RowMap& map, const Tile& strip,
+                    const Fragment<kColumns>& fragment) {
+    const Side& side = strip.sequence.row_side<kKeyRows>();
+    if constexpr (kOutboxColumns > 0) {
+      boxes[warp].send(fragment, map, {strip.sequence.batch(), strip.head, side.begin, side.rows}, strip.first_row);
+    } else {
+      store_strip<kKeyRows>(tensor, strip, fragment);
+      __syncwarp();
+    }
+  }
+};

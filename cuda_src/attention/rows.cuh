@@ -33,12 +33,3 @@ template <class ColumnWalk>
 DEVICE Step next_or_outside(ColumnWalk& walk) {
   return walk.more() ? walk.next() : Step{kLargestOffset, false};
 }
-
-// The same tile. The shuffles tell the compiler that the warp agrees on it, so that it stays in uniform registers.
-DEVICE Tile uniform(Tile tile) {
-  auto agree = [](auto&... values) { ((values = __shfl_sync(kAllLanes, values, 0)), ...); };
-  Side &queries = tile.sequence.queries, &keys = tile.sequence.keys;
-  agree(tile.head, tile.first_row, tile.sequence.index, tile.sequence.offset, queries.length, keys.length);
-  if constexpr (kPacked) agree(queries.begin, queries.rows, keys.begin, keys.rows);
-  return tile;
-}

@@ -43,6 +43,7 @@ DEVICE RangeSummary* range_summaries(const Attention& call, int batch) {
 DEVICE u32 coverage(const Attention& call, const Tile& tile, Interval queries, Interval keys) {
   const int begin = tile.sequence.queries.begin, batch = tile.sequence.batch();
   u32 found = 0;
+  NO_UNROLL
   for (int block = (begin + queries.start) / kSummaryBlock; block * kSummaryBlock < begin + queries.stop; ++block) {
     u32 by_range = kSomeVisible, by_mask = kHasMask ? 0 : kSomeVisible;
     if constexpr (kHasRange) {
@@ -52,8 +53,10 @@ DEVICE u32 coverage(const Attention& call, const Tile& tile, Interval queries, I
     if constexpr (kHasMask) {
       const Option& summary = call.mask_summary;
       const u8* row = &element_at<u8>(summary, offset_in(summary, call, batch, tile.head, block));
-      for (int column = keys.start / kSummaryBlock; column * kSummaryBlock < keys.stop; ++column) {
-        by_mask |= row[column * summary.key_stride];
+      const u32 last = u32(keys.stop - 1) / kSummaryBlock, step = summary.key_stride;
+      NO_UNROLL
+      for (u32 column = u32(keys.start) / kSummaryBlock; column <= last; column += 2) {
+        by_mask |= row[column * step] | row[min(column + 1, last) * step];
       }
     }
     found |= (by_range & by_mask & kSomeVisible) | ((by_range | by_mask) & kSomeHidden);

@@ -1,10 +1,10 @@
 // The forward pass on Hopper: one persistent block per SM, wgmma for the products and TMA for the loads.
 //
-// Warps. In the first warpgroup, one warp finds the tiles and mails them to all others, and one each loads Q, K and V.
+// Warps. In the first warpgroup, one warp finds the tiles, mails them to all others and loads Q; two load K and V.
 // Each further warpgroup owns 64 queries of the tile. They take turns on the tensor cores: in its turn, a warpgroup
 // multiplies Q with one key tile and the weights of the one before with V, and then it computes the new weights.
 //
-// Shared memory. A ring each for Q, K and V. The output goes from the registers to global memory.
+// Shared memory. A ring each for Q, K and V. An outbox for each warp's output, if there is room.
 //
 // Barriers. A stage is filled when its bytes have landed, and free when every warp that reads it has released it.
 #include "attention/forward.cuh"
@@ -21,6 +21,7 @@ struct Shared {
   SwizzledTile<Element, kTileQueries, kHeadSize> q[kQueryStages];
   SwizzledTile<Element, kTileKeys, kHeadSize> k[kStages];
   SwizzledTile<Element, kTileKeys, kValueSize> v[kStages];
+  Outboxes<4 * kConsumers> outboxes;
   RingBarriers<kQueryStages> q_barriers;
   RingBarriers<kStages> k_barriers, v_barriers;
   Mailbox::Storage mailbox;
@@ -30,7 +31,8 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 template <class Stage>
 DEVICE void load_key_tiles(const Attention& call, Mailbox mailbox, const RowMap& map, Stage (&stages)[kStages],
                            Ring<kStages> ring, bool asks) {
-  for (Tile tile; mailbox.receive(tile);) {
+  while (mailbox.has_next()) {
+    const Tile tile = mailbox.take();
     const TensorRows keys = key_rows(tile.with_head(kv_head_of(call, tile.head)));
     KeyWalk walk(call, tile);
     NO_UNROLL
@@ -53,20 +55,21 @@ DEVICE void load_key_tiles(const Attention& call, Mailbox mailbox, const RowMap&
   }
 }
 
-DEVICE void load_queries(const HopperParams& params, Shared& shared) {
-  Mailbox mailbox(shared.mailbox);
+DEVICE void find_tiles_and_load_queries(const HopperParams& params, Shared& shared) {
   Ring<kQueryStages> q(shared.q_barriers);
-  for (Tile tile; mailbox.receive(tile); q.advance()) {
+  Mailbox(shared.mailbox).serve<false, kTileQueries>(params.call, [&](const Tile& tile) {
     if (kQueryStages == 1 && elect_one()) query_rows(tile).prefetch(shared.q[0], params.q, tile.first_row);
     q.wait_until_free();
     if (elect_one()) {
       q.filled().arrive_and_expect(sizeof(shared.q[0]));
       query_rows(tile).load(shared.q[q.stage()], params.q, tile.first_row, q.filled());
     }
-  }
+    q.advance();
+  });
 }
 
-DEVICE void attend(const Attention& call, Shared& shared, int warp) {
+DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
+  const Attention& call = params.call;
   const int warpgroup = warp / 4;
   Mailbox mailbox(shared.mailbox);
   Ring<kQueryStages> q(shared.q_barriers);
@@ -80,10 +83,9 @@ DEVICE void attend(const Attention& call, Shared& shared, int warp) {
   };
 
   // With no tile left this multiplies leftovers, because ptxas serialises products that are started conditionally.
-  Tile tile;
   bool has_tile;
   auto start_next_tile = [&] {
-    has_tile = mailbox.receive(tile);
+    has_tile = mailbox.has_next();
     if (has_tile) {
       q.wait_until_filled();
       k.wait_until_filled();
@@ -94,8 +96,9 @@ DEVICE void attend(const Attention& call, Shared& shared, int warp) {
   start_next_tile();
   finish_products<0>(scores);
   while (has_tile) {
+    const Tile tile = mailbox.take(), own = tile.from_row(warp * kStripRows);
     KeyWalk walk(call, tile);
-    ForwardStrip strip(call, tile.from_row(warp * kStripRows));
+    ForwardStrip strip(call, own);
     auto release_inputs = [&] {
       k.release();
       if (!walk.more()) q.release();
@@ -136,16 +139,18 @@ DEVICE void attend(const Attention& call, Shared& shared, int warp) {
     strip.conclude();
     finish_products<(kQueryStages > 1)>(out);
     v.release();
-    strip.store(out);
+    strip.normalize(out);
+    shared.outboxes.store<false>(warp, call.out, params.result, own, out);
     if constexpr (kQueryStages == 1) start_next_tile();
     finish_products<0>(scores);
   }
+  bulk_wait_read<0>();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_hopper(const __grid_constant__ HopperParams params) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared.mailbox.initialize(4 * kConsumers + 3);
+    shared.mailbox.initialize(4 * kConsumers + 2);
     shared.q_barriers.initialize(1, 4 * kConsumers);
     shared.k_barriers.initialize(1, 4 * kConsumers);
     shared.v_barriers.initialize(1, 4 * kConsumers);
@@ -158,16 +163,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_hopper(const _
     shrink_registers<kLoaderRegisters>();
     Mailbox mailbox(shared.mailbox);
     if (warp == 0) {
-      mailbox.serve<false, kTileQueries>(params.call);
+      find_tiles_and_load_queries(params, shared);
     } else if (warp == 1) {
-      load_queries(params, shared);
-    } else if (warp == 2) {
       load_key_tiles(params.call, mailbox, params.k, shared.k, Ring(shared.k_barriers), true);
-    } else {
+    } else if (warp == 2) {
       load_key_tiles(params.call, mailbox, params.v, shared.v, Ring(shared.v_barriers), false);
     }
   } else {
     grow_registers<kConsumerRegisters>();
-    attend(params.call, shared, warp - 4);
+    attend(params, shared, warp - 4);
   }
 }

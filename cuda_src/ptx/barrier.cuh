@@ -12,7 +12,7 @@ DEVICE void named_barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-// Makes this thread's writes to shared memory visible to wgmma and the copy engine.
+// Makes writes to shared memory visible to wgmma and the copy engine: this thread's, and those it has waited for.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // An mbarrier. A phase completes when all arrivals are in and all expected bytes have landed.

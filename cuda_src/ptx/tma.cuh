@@ -15,7 +15,15 @@ DEVICE void tma_load(void* shared, const TensorMap& map, Barrier& barrier, int c
       : "memory");
 }
 
-// Brings the same box into L2.
+// The reverse, as part of a bulk group. What lies outside the array is dropped. No coordinate is negative.
+DEVICE void tma_store(const void* shared, const TensorMap& map, int c0, int c1, int c2, int c3, int c4) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];"
+               :
+               : "r"(shared_address(shared)), "l"(&map), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4)
+               : "memory");
+}
+
+// Brings a box into L2.
 DEVICE void tma_prefetch(const TensorMap& map, int c0, int c1, int c2, int c3, int c4) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
                :

@@ -27,7 +27,12 @@ class Ring {
   // The writer waits until the stage is free, has its writes arrive at `filled()`, and advances.
   DEVICE void wait_until_free() { barriers_.freed[stage()].wait(~lap() & 1); }
   DEVICE Barrier& filled() { return barriers_.filled[stage()]; }
-  DEVICE void advance() { turn_ = turn_ == 2 * kStages - 1 ? 0 : turn_ + 1; }
+  DEVICE void advance() {
+    // One lane has just acted alone. Unless ptxas sees the warp rejoin inside a loop, it gives up uniform registers
+    // for the whole loop, and the few that a loading warp has of the others spill.
+    __syncwarp();
+    turn_ = turn_ == 2 * kStages - 1 ? 0 : turn_ + 1;
+  }
 
   // A reader waits until the stage is filled, and releases it when all its lanes have done with it.
   DEVICE void wait_until_filled() { filled().wait(lap() & 1); }

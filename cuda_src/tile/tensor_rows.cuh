@@ -1,4 +1,4 @@
-// Loads rows of one head through a tensor map, with zeros from any row on.
+// Moves rows of one head through a tensor map. From any row on, loads give zeros and stores are dropped.
 //
 // The copy engine fills with zeros only outside the map's extents, but a sequence may end anywhere inside the array,
 // and what follows may be NaN. So the map has two row axes of the same stride, whose coordinates add up. The inner one
@@ -31,6 +31,18 @@ struct TensorRows {
     for (int slab = 0; slab < tile.kSlabs; ++slab) {
       tma_load(tile.slabs[slab][tile_row], map.map, barrier, slab * tile.kSlabColumns, at.inner, at.outer, kWrap,
                at.plane);
+    }
+  }
+
+  // Writes the tile's first `columns`, rounded up to slabs, as the channels from `first_channel` on.
+  template <class T, int kRows, int kColumns>
+  DEVICE void store(const SwizzledTile<T, kRows, kColumns>& tile, const RowMap& map, int first, int first_channel,
+                    int columns) const {
+    const Coordinates at = coordinates<kRows>(map, first);
+    UNROLL
+    for (int slab = 0; slab * tile.kSlabColumns < columns; ++slab) {
+      tma_store(tile.slabs[slab], map.map, first_channel + slab * tile.kSlabColumns, at.inner, at.outer, kWrap,
+                at.plane);
     }
   }
 

@@ -44,14 +44,15 @@ DEVICE void pin(RoundedFragment<kColumns>& fragment) {
   for (int pair = 0; pair < kColumns / 4; ++pair) pin(fragment.steps[pair / 4][pair % 4]);
 }
 
-// Starts result = a b, a sum of `kDepth` terms.
+// Starts result = a b, a sum of `kDepth` terms, or result += a b if it `adds`.
 template <int kDepth, int kColumns, bool kTransposeA, int kRowsA, bool kTransposeB, int kRowsB>
 DEVICE void start_product(Fragment<kColumns>& result, SharedOperand<kTransposeA, kRowsA> a,
-                          SharedOperand<kTransposeB, kRowsB> b) {
+                          SharedOperand<kTransposeB, kRowsB> b, bool adds = false) {
   wgmma_fence();
   UNROLL
   for (int step = 0; step < kDepth / 16; ++step) {
-    Wgmma<Element, kColumns>::template from_shared<kTransposeA, kTransposeB>(result.values, a[step], b[step], step > 0);
+    Wgmma<Element, kColumns>::template from_shared<kTransposeA, kTransposeB>(result.values, a[step], b[step],
+                                                                             adds || step > 0);
   }
   wgmma_commit();
 }
@@ -85,9 +86,13 @@ class Turns {
     if (warpgroup == kWarpgroups - 1) pass();
   }
 
-  DEVICE void wait() const { named_barrier_wait(1 + warpgroup_, 2 * kWarpgroupThreads); }
+  DEVICE void wait() const {
+    if constexpr (kWarpgroups > 1) named_barrier_wait(1 + warpgroup_, 2 * kWarpgroupThreads);
+  }
 
-  DEVICE void pass() const { named_barrier_arrive(1 + (warpgroup_ + 1) % kWarpgroups, 2 * kWarpgroupThreads); }
+  DEVICE void pass() const {
+    if constexpr (kWarpgroups > 1) named_barrier_arrive(1 + (warpgroup_ + 1) % kWarpgroups, 2 * kWarpgroupThreads);
+  }
 
  private:
   int warpgroup_;

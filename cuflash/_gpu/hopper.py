@@ -30,7 +30,7 @@ def forward(builder: Builder) -> None:
     tiling = hopper_tiling.forward(head_size, value_size, builder.features)
     page_size = builder.problem.arrays["k"].shape[1] if builder.features.is_paged else tiling.tile_keys
     box_keys = math.gcd(page_size, tiling.tile_keys)
-    rows = {"q": tiling.tile_queries, "k": box_keys, "v": box_keys}
+    rows = {"q": tiling.tile_queries, "k": box_keys, "v": box_keys, "out": 16}
     constants = {**tiling._asdict(), "box_keys": box_keys}
     order = schedule(builder.problem, builder.device, tiling.tile_queries)
     threads = 128 + 2 * tiling.tile_queries
@@ -45,13 +45,14 @@ def backward(builder: Builder) -> None:
     for tiling in tilings:
         dq_columns = hopper_tiling.dq_columns(head_size, tiling.tile_columns)
         queries, keys = (tiling.tile_columns, 128) if tiling.key_rows else (128, tiling.tile_columns)
+        results = ("dk", "dv") if tiling.key_rows else ("dq",)
         _launch(
             builder,
             "backward_hopper",
             {**tiling._asdict(), "dq_columns": dq_columns},
             threads=384,
             widths={tiling.tile_columns, head_size, value_size, dq_columns},
-            tile_rows={"q": queries, "dout": queries, "k": keys, "v": keys},
+            tile_rows={"q": queries, "dout": queries, "k": keys, "v": keys, **dict.fromkeys(results, 16)},
             order=schedule(builder.problem, builder.device, 128, tiling.key_rows),
         )
     if tilings[0].adds_dq:
@@ -82,4 +83,5 @@ def _launch(
     launch = builder.launch(program, min(order.tickets, builder.device.multiprocessors), order)
     launch.bind_ticket_counter(launch.params.call.schedule)
     for tensor, rows in tile_rows.items():
-        row_map.bind(launch, getattr(launch.params, tensor), builder.operands[tensor], rows)
+        field = launch.params.result if tensor in ("out", "dq", "dk") else getattr(launch.params, tensor)
+        row_map.bind(launch, field, builder.operands[tensor], rows)

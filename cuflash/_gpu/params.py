@@ -96,7 +96,9 @@ class RowMap(Structure):
 
 
 class HopperParams(Structure):
-    _fields_ = (*_all(RowMap, "q k v dout"), ("call", Attention))
+    """The result is out, dq or dk."""
+
+    _fields_ = (*_all(RowMap, "q k v dout result dv"), ("call", Attention))
 
 
 class Splits(Structure):
@@ -104,7 +106,7 @@ class Splits(Structure):
 
     _fields_ = (
         *_all(c_void_p, "in_use units partials"),
-        *_all(c_int32, "teams members head_groups least_steps most_pieces most_cut cut_tiles records slot_rows ways"),
+        *_all(c_int32, "teams members head_groups least_steps most_pieces most_cut cut_tiles records slot_rows"),
     )
 
 

@@ -48,6 +48,7 @@ void wait(Queue queue, int pending);
 void cp_async(void* shared, const void* global, int bytes, int read_bytes);
 void tma_load(void* shared, const void* map, void* barrier, const int (&corner)[5]);
 void bulk_load(void* shared, const void* global, int bytes, void* barrier);
+void tma_store(const void* shared, const void* map, const int (&corner)[5]);
 void bulk_add(float* global, const float* shared, int bytes);
 
 void mma(bool bfloat, float* d, const unsigned* a, unsigned b0, unsigned b1);

@@ -11,6 +11,7 @@ struct Copy {
   void* destination;
   const void* source;
   int bytes, read_bytes;
+  bool adds;
   long group;
 };
 
@@ -27,9 +28,9 @@ struct TensorMap {
 constexpr u64 kTensorMapTag = 0x70616d726f736e65;
 constexpr int kRowBytes = 128;
 
-void enqueue(Queue queue, void* destination, const void* source, int bytes, int read_bytes) {
+void enqueue(Queue queue, void* destination, const void* source, int bytes, int read_bytes, bool adds = false) {
   Copies& copies = queues[queue][current_thread];
-  copies.pending.push_back({destination, source, bytes, read_bytes, copies.committed});
+  copies.pending.push_back({destination, source, bytes, read_bytes, adds, copies.committed});
 }
 
 void finish(Queue queue, const Copy& copy) {
@@ -37,6 +38,8 @@ void finish(Queue queue, const Copy& copy) {
     memset(copy.destination, 0, copy.bytes);
     if (copy.read_bytes) memcpy(copy.destination, copy.source, copy.read_bytes);
     note_shared_write(copy.destination, copy.bytes);
+  } else if (!copy.adds) {
+    memcpy(copy.destination, copy.source, copy.bytes);
   } else {
     for (int index = 0; index < copy.bytes / 4; ++index) {
       static_cast<float*>(copy.destination)[index] += static_cast<const float*>(copy.source)[index];
@@ -81,6 +84,21 @@ void land_box(const Load& load) {
   });
 }
 
+Load box_of(const char* name, const void* shared, const void* opaque, const int (&corner)[5], bool write) {
+  const auto& map = *static_cast<const TensorMap*>(opaque);
+  if (map.tag != kTensorMapTag || !map.address) fail("%s with a tensor map that is not filled in", name);
+  // The hardware can fault on the base address when a box lies outside the extents.
+  check_global(name, reinterpret_cast<const void*>(map.address), 2, 16, false);
+  if (corner[0] % 8) fail("misaligned %s: the box starts at column %d, not on a multiple of 16 bytes", name, corner[0]);
+  const int bytes = kRowBytes * map.box[1] * map.box[2] * map.box[3] * map.box[4];
+  Load load{land_box, static_cast<u8*>(const_cast<void*>(shared)), bytes};
+  memcpy(load.map, &map, sizeof map);
+  memcpy(load.corner, corner, sizeof corner);
+  check_shared(name, shared, bytes, 128);
+  visit_rows(load, [&](int, const u16* row, long, long count) { check_global(name, row, 2 * count, 16, write); });
+  return load;
+}
+
 }  // namespace
 
 void begin_block_copies() {
@@ -90,7 +108,8 @@ void begin_block_copies() {
 }
 
 void end_thread_copies() {
-  if (!queues[kBulk][current_thread].pending.empty()) fail("the thread ends while bulk_add still reads shared memory");
+  if (!queues[kBulk][current_thread].pending.empty())
+    fail("the thread ends while bulk_add or tma_store still reads shared memory");
 }
 
 void commit(Queue queue) { ++queues[queue][current_thread].committed; }
@@ -113,7 +132,7 @@ void cp_async(void* shared, const void* global, int bytes, int read_bytes) {
 void bulk_add(float* global, const float* shared, int bytes) {
   check_bulk("bulk_add", shared, global, bytes, true);
   for (int offset = 0; offset < bytes; offset += 16) check_fenced("bulk_add", shared_address(shared) + offset);
-  enqueue(kBulk, global, shared, bytes, bytes);
+  enqueue(kBulk, global, shared, bytes, bytes, true);
 }
 
 void bulk_load(void* shared, const void* global, int bytes, void* barrier) {
@@ -123,19 +142,22 @@ void bulk_load(void* shared, const void* global, int bytes, void* barrier) {
   barrier_attach(barrier, {land, static_cast<u8*>(shared), bytes, global});
 }
 
-void tma_load(void* shared, const void* opaque, void* barrier, const int (&corner)[5]) {
-  const auto& map = *static_cast<const TensorMap*>(opaque);
-  if (map.tag != kTensorMapTag || !map.address) fail("tma_load with a tensor map that is not filled in");
-  // The hardware can fault on the base address when a box lies outside the extents.
-  check_global("tma_load's base", reinterpret_cast<const void*>(map.address), 2, 16, false);
-  if (corner[0] % 8) fail("misaligned tma_load: the box starts at column %d, not on a multiple of 16 bytes", corner[0]);
-  Load load{land_box, static_cast<u8*>(shared), int(kRowBytes * map.box[1] * map.box[2] * map.box[3] * map.box[4])};
-  memcpy(load.map, &map, sizeof map);
-  memcpy(load.corner, corner, sizeof corner);
-  check_shared("tma_load", shared, load.bytes, 128);
-  visit_rows(load, [](int, const u16* row, long, long count) { check_global("tma_load", row, 2 * count, 16, false); });
+void tma_load(void* shared, const void* map, void* barrier, const int (&corner)[5]) {
+  const Load load = box_of("tma_load", shared, map, corner, false);
   poison(shared, load.bytes);
   barrier_attach(barrier, load);
+}
+
+void tma_store(const void* shared, const void* map, const int (&corner)[5]) {
+  if (*std::min_element(corner, corner + 5) < 0) fail("tma_store at a negative coordinate");
+  visit_rows(box_of("tma_store", shared, map, corner, true), [&](int row, const u16* destination, long, long count) {
+    for (int column = 0; column < count; column += 8) {
+      const u32 source = swizzle(shared_address(shared) + row * kRowBytes + 2 * column);
+      const int bytes = 2 * std::min(count - column, 8L);
+      check_fenced("tma_store", source);
+      enqueue(kBulk, const_cast<u16*>(destination + column), shared_window + source, bytes, bytes);
+    }
+  });
 }
 
 }  // namespace emulator

@@ -9,12 +9,13 @@ namespace {
 // Margins, so that an access just outside shared memory is reported as that.
 alignas(1024) u8 shared_storage[3 * kSharedWindow];
 
-// For each 16 bytes of shared memory, who wrote it last, and how many fences that thread had passed by then.
+// For each 16 bytes of shared memory, who wrote it last and when. Time counts the fences of all threads.
 struct Write {
-  u32 thread, fences;
+  u32 thread;
+  u64 time;
 };
 Write writes[kSharedWindow / 16];
-u32 fences[kMaxThreads];
+u64 now = 1, last_fence[kMaxThreads];
 
 // The kernel's own constants and `__device__` variables.
 Range image;
@@ -58,7 +59,7 @@ void begin_launch_memory() {
 
 void begin_block_memory() {
   poison(shared_base(), launch.shared_bytes);
-  for (u32 thread = 0; thread < launch.threads; ++thread) fences[thread] = 1;
+  for (u32 thread = 0; thread < launch.threads; ++thread) last_fence[thread] = now;
 }
 
 void* shared_base() { return shared_window + kSharedOrigin; }
@@ -101,15 +102,16 @@ void poison(void* shared, long bytes) {
 void note_shared_write(const void* address, long bytes) {
   const u32 first = static_cast<const u8*>(address) - shared_window;
   for (u32 chunk = first / 16; chunk * 16 < first + bytes; ++chunk) {
-    writes[chunk] = {current_thread, fences[current_thread]};
+    writes[chunk] = {current_thread, now};
   }
 }
 
-void fence_async_proxy() { ++fences[current_thread]; }
+void fence_async_proxy() { last_fence[current_thread] = ++now; }
 
+// Either the writer or the reader must have fenced since.
 void check_fenced(const char* name, u32 address) {
   const Write& write = writes[address / 16];
-  if (write.fences == fences[write.thread]) {
+  if (write.time >= last_fence[write.thread] && write.time >= last_fence[current_thread]) {
     fail("%s reads shared offset %u, which thread %u wrote with no fence_async_proxy since", name,
          address - kSharedOrigin, write.thread);
   }
