@@ -10,15 +10,24 @@
 struct Partial {
   Softmax::Mass mass = {-infinity(), 0};
   Vector<Real, 4> sums = {};
-
-  DEVICE void absorb(const Partial& other) {
-    const Real top = larger(mass.exponent, other.mass.exponent), base = top == -infinity() ? 0 : top;
-    const Real own = fast_exp2(mass.exponent - base), others = fast_exp2(other.mass.exponent - base);
-    mass = {top, multiply_add(mass.sum, own, other.mass.sum * others)};
-    UNROLL
-    for (int index = 0; index < 4; ++index) sums[index] = multiply_add(sums[index], own, other.sums[index] * others);
-  }
 };
+
+template <int kCount>
+DEVICE Partial sum_of(const Partial (&partials)[kCount]) {
+  Partial sum;
+  UNROLL
+  for (const Partial& partial : partials) sum.mass.exponent = larger(sum.mass.exponent, partial.mass.exponent);
+  const Real base = sum.mass.exponent == -infinity() ? 0 : sum.mass.exponent;
+  UNROLL
+  for (const Partial& partial : partials) {
+    const Real weight = fast_exp2(partial.mass.exponent - base);
+    sum.mass.sum = multiply_add(partial.mass.sum, weight, sum.mass.sum);
+    UNROLL
+    for (int index = 0; index < 4; ++index)
+      sum.sums[index] = multiply_add(partial.sums[index], weight, sum.sums[index]);
+  }
+  return sum;
+}
 
 // One row of a piece's result, in the workspace.
 struct PartialRow {

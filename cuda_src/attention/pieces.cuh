@@ -13,11 +13,13 @@ struct Piece {
   Sequence sequence;
   int head, first_row;  // a KV head, and a row of its matrix
   Interval keys;
+  int first_key;  // of its first step, which may start with keys that are not wanted
   bool is_first;
   int slot;                        // for its partial result
   int count, record, later_slots;  // of a first piece: see `CutUnit`
 
   DEVICE bool is_whole() const { return is_first && count == 1; }
+  DEVICE CachedKeys cached() const { return {sequence.index, head, keys}; }
   DEVICE UnitRows place() const { return {sequence.batch(), sequence.queries.begin, head, first_row}; }
   DEVICE int rows(const Attention& call) const {
     return min(sequence.queries.rows * call.heads_per_kv_head - first_row, kTileRows);
@@ -66,8 +68,8 @@ struct Demand {
     const int queries = sequence.queries.rows;
     const Interval keys = keys_seen(call, sequence, {0, queries});
     tiles = queries > call.most_decoded ? 0 : ceil_div<u32>(queries * call.heads_per_kv_head, kTileRows);
-    steps = ceil_div<u32>(max(keys.stop - keys.start, 1), kTileKeys);
-    first_key = keys.start;
+    first_key = keys.start & -min(kTileKeys, 32);  // so that a warp's keys straddle few pages
+    steps = ceil_div<u32>(max(keys.stop - first_key, 1), kTileKeys);
   }
 
   DEVICE Piece piece(const Attention& call, int head, int tile, Interval own_steps) const {
@@ -75,26 +77,28 @@ struct Demand {
     const Interval queries = {piece.query_of(call, 0), piece.query_of(call, piece.rows(call) - 1) + 1};
     piece.keys = keys_seen(call, sequence, queries)
                      .within({first_key + own_steps.start * kTileKeys, first_key + own_steps.stop * kTileKeys});
+    piece.first_key = piece.keys.start - u32(piece.keys.start - first_key) % kTileKeys;
     return piece;
   }
 };
 
 // The steps of all units lie in one line, and each team of blocks takes an equal stretch of it. The members of a team
 // read neighbouring heads of the same keys, which are neighbours in memory. Every warp works this out for itself.
+//
+// An early start reads lengths that may be changing. The pieces then mean nothing, but stay inside the arrays.
 class EvenShares {
  public:
   DEVICE explicit EvenShares(const DecodeParams& params) : call_(params.call), splits_(params.splits) {
-    if (threadIdx.x == 0) static_cast<u8*>(splits_.in_use)[worker()] = false;
     int span = ceil_div(segment_count(call_), 32);
     i64 own = length_of(lane_index() * span, span, segment_count(call_)), until = running_sum(own);
     const i64 total = __shfl_sync(kAllLanes, until, 31);
-    share_ = max(ceil_div<i64>(total, splits_.teams), i64(splits_.least_steps));
-    position_ = team() * share_;
+    share_ = max(ceil_div<i64>(total - kStartingSteps, splits_.teams), i64(splits_.least_steps));
+    position_ = kStartingSteps + team() * share_;  // every block has one start to make
     stop_ = min(position_ + share_, total);
 
     // Narrows down, 32 ways at a time, to the segment in which the stretch starts.
     while (position_ < stop_) {
-      const int lane = __ffs(__ballot_sync(kAllLanes, begin_ + until > position_)) - 1;
+      const int lane = __ffs(__ballot_sync(kAllLanes, begin_ + until > position_) | 1u << 31) - 1;
       begin_ += __shfl_sync(kAllLanes, until - own, lane);
       segment_ += lane * span;
       if (span == 1) break;
@@ -105,11 +109,16 @@ class EvenShares {
     }
   }
 
+  DEVICE void clear_record() const {
+    if (threadIdx.x == 0) static_cast<u8*>(splits_.in_use)[worker()] = false;
+  }
+
   DEVICE bool next(Piece& piece) {
-    while (position_ < stop_) {
+    while (position_ < stop_ && segment_ < segment_count(call_)) {
       const Demand demand(call_, segment_);
       if (const i64 end = begin_ + length_of(demand); position_ >= end || demand.tiles == 0) {
-        position_ = begin_ = end;
+        begin_ = end;
+        position_ = max(position_, end);
         ++segment_;
         continue;
       }
@@ -158,7 +167,9 @@ class EvenShares {
 class FixedCuts {
  public:
   DEVICE explicit FixedCuts(const DecodeParams& params)
-      : call_(params.call), splits_(params.splits), turn_(blockIdx.x / matrices()) {
+      : call_(params.call), splits_(params.splits), turn_(blockIdx.x / matrices()) {}
+
+  DEVICE void clear_record() const {
     if (threadIdx.x == 0 && turn_ < splits_.cut_tiles) static_cast<u8*>(splits_.in_use)[record(turn_)] = false;
   }
 

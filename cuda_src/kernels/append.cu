@@ -4,6 +4,7 @@
 #include "attention/kv_cache.cuh"
 #include "attention/rotary.cuh"
 #include "attention/tokens.cuh"
+#include "ptx/grid.cuh"
 
 constexpr int kKeyChunks = kHeadSize / kChunk, kChunks = kKeyChunks + kValueSize / kChunk;
 
@@ -17,6 +18,7 @@ DEVICE Stored stored_form(Real value, Real scale) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) append(const __grid_constant__ Attention call) {
+  let_next_kernel_start();  // usually the decoding one, which prefetches meanwhile
   TokenChunk own;
   if (!own.locate(call, kChunks)) return;
   const auto& [sequence, row, head, chunk] = own;

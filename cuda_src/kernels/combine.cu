@@ -1,11 +1,13 @@
 // Adds up the pieces of the units that decoding cut, and writes their output.
 //
-// Warps. Each takes some channels of one row at a time. Its lanes form `splits.ways` groups that read different pieces,
+// Warps. Each takes some channels of one row at a time. Its lanes form `kWays` groups that read different pieces,
 // several at once, because the time here is all spent waiting for L2. There is no shared memory and no barrier.
+//
+// The blocks are small enough to wait beside those of the decoding kernel, so that the next call can start early too.
 #include "attention/partials.cuh"
 #include "ptx/grid.cuh"
 
-constexpr int kPiecesAtOnce = sizeof(Real) == 4 ? 8 : 4;
+constexpr int kWayLanes = 32 / kWays, kTaskChannels = 4 * kWayLanes, kRowTasks = ceil_div(kValueSize, kTaskChannels);
 constexpr int kLaneRecords = 16;
 
 DEVICE Partial from_lane(Partial partial, int distance) {
@@ -15,21 +17,20 @@ DEVICE Partial from_lane(Partial partial, int distance) {
 }
 
 DEVICE void combine_row(const DecodeParams& params, const CutUnit& unit, int row, int first_channel) {
-  const int ways = params.splits.ways, way_lanes = 32 / ways;
-  const int way = lane_index() / way_lanes, channel = first_channel + lane_index() % way_lanes * 4;
+  const int way = lane_index() / kWayLanes, channel = first_channel + lane_index() % kWayLanes * 4;
   Partial sum;
   NO_UNROLL
-  for (int first = way; first < unit.count && channel < kValueSize; first += kPiecesAtOnce * ways) {
-    Partial partials[kPiecesAtOnce];
+  for (int first = way; first < unit.count && channel < kValueSize; first += kPiecesAtOnce * kWays) {
+    Partial partials[1 + kPiecesAtOnce] = {sum};
     UNROLL
     for (int index = 0; index < kPiecesAtOnce; ++index) {
-      const int piece = first + index * ways, slot = piece == 0 ? unit.first_slot : unit.later_slots + piece - 1;
-      if (piece < unit.count) partials[index] = partial_row(params.splits, slot, row).read(channel);
+      const int piece = first + index * kWays, slot = piece == 0 ? unit.first_slot : unit.later_slots + piece - 1;
+      if (piece < unit.count) partials[1 + index] = partial_row(params.splits, slot, row).read(channel);
     }
-    UNROLL
-    for (int index = 0; index < kPiecesAtOnce; ++index) sum.absorb(partials[index]);
+    sum = sum_of(partials);
   }
-  for (int distance = way_lanes; distance < 32; distance *= 2) sum.absorb(from_lane(sum, distance));
+  UNROLL
+  for (int distance = kWayLanes; distance < 32; distance *= 2) sum = sum_of<2>({sum, from_lane(sum, distance)});
   if (way == 0 && channel < kValueSize) unit.place.finish(params.call, row, channel, sum);
 }
 
@@ -43,24 +44,25 @@ DEVICE u32 records_in_use(const Splits& splits, int first) {
   return bits & ((1u << min(splits.records - first, kLaneRecords)) - 1);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ DecodeParams params) {
+extern "C" __global__ void __launch_bounds__(kThreads, 32 / sizeof(Real))
+    combine(const __grid_constant__ DecodeParams params) {
   const Splits& splits = params.splits;
-  const int width = 128 / splits.ways, row_tasks = ceil_div(kValueSize, width),
-            unit_tasks = splits.slot_rows * row_tasks;
+  const int unit_tasks = splits.slot_rows * kRowTasks;
   int task = warp_index() * gridDim.x + blockIdx.x;
-  take_turn_in_stream();
+  let_next_kernel_start();
+  wait_for_previous_kernel();
 
   // Only the records in use are counted, so that all warps have work even if one unit has all the pieces.
   for (int first = 0; first < splits.records; first += 32 * kLaneRecords) {
     const u32 own = records_in_use(splits, first + lane_index() * kLaneRecords);
     const int until = running_sum(__popc(own)), tasks = __shfl_sync(kAllLanes, until, 31) * unit_tasks;
     for (; task < tasks; task += gridDim.x * (kThreads / 32)) {
-      const int rank = task / unit_tasks, row = task % unit_tasks / row_tasks;
+      const int rank = task / unit_tasks, row = task % unit_tasks / kRowTasks;
       const int lane = __ffs(__ballot_sync(kAllLanes, until > rank)) - 1;
       u32 bits = __shfl_sync(kAllLanes, own, lane);
       for (int after = __shfl_sync(kAllLanes, until, lane) - 1 - rank; after > 0; --after) bits &= bits - 1;
       const CutUnit unit = static_cast<const CutUnit*>(splits.units)[first + lane * kLaneRecords + __ffs(bits) - 1];
-      if (row < unit.rows) combine_row(params, unit, row, task % row_tasks * width);
+      if (row < unit.rows) combine_row(params, unit, row, task % kRowTasks * kTaskChannels);
     }
     task -= tasks;
   }

@@ -1,25 +1,27 @@
 // Attention of a few tokens over a KV cache, at the speed of memory: mma.sync for the products, cp.async for the loads.
 //
-// Blocks. Each works through the pieces that attention/pieces.cuh deals to it. Several share an SM, so one streams
-// while another starts or ends a piece.
+// Blocks. Each works through the pieces that attention/pieces.cuh deals to it. On Hopper it starts while the kernel
+// ahead is still ending, and asks L2 for the keys that it will probably need first. It does the same between pieces.
 //
-// Warps. All load together. They divide the tile's rows into strips, each step's keys into slices, and wide values into
-// bands of channels. Each has a softmax of its own, and they meet only at the end of a piece.
+// Warps. They divide each step's keys into slices. The warps of one slice load it together, and divide the tile's rows
+// into strips and wide values into bands of channels. Each has a softmax of its own, until the end of a piece.
 //
 // Shared memory. Q, and a ring of stages with the keys and values of one step. At the end of a piece the warps' sums
 // take the ring's place.
 //
-// Barriers. Two a step: one says that its stage has landed, and one that all have done with it. The stage is asked for
-// again at once, so nearly all of the ring is always in flight.
+// Barriers. Two a step, among the warps of a slice: one says that its stage has landed, and one that all have done with
+// it. The stage is asked for again at once, so nearly all of the ring is always in flight. The whole block meets only
+// where a piece starts and ends.
 #include "attention/pieces.cuh"
 #include "attention/rotary.cuh"
+#include "ptx/barrier.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/grid.cuh"
 
-constexpr int kWarps = kThreads / 32, kStrips = kTileRows / kStripRows;
+constexpr int kWarps = kThreads / 32, kStrips = kTileRows / kStripRows, kSliceWarps = kStrips * kBands;
 constexpr int kSliceKeys = kTileKeys / kSlices, kValueColumns = kBands * kBandChannels;
 constexpr int kLoadedKeys = kTileKeys / kWarps;  // by one warp, in each step
-static_assert(kWarps == kStrips * kSlices * kBands && kLoadedKeys <= 32);
+static_assert(kWarps == kSlices * kSliceWarps && kLoadedKeys <= 32);
 
 struct Stage {
   SwizzledTile<CacheElement, kSliceKeys, kHeadSize> k[kSlices];
@@ -42,57 +44,85 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-// Asks for one step after another. A lane finds the row of one key, and does so a step ahead, since the page table's
-// answer queues behind all copies that were asked for before.
+DEVICE void meet_slice(int warp) {
+  if constexpr (kInStep) {
+    __syncthreads();
+  } else if constexpr (kSliceWarps == 1) {
+    __syncwarp();
+  } else {
+    named_barrier_wait(1 + warp / kSliceWarps, 32 * kSliceWarps);
+  }
+}
+
+// Asks for one warp's keys of one step after another. A lane finds the row of one key, and does so a step ahead, since
+// the page table's answer queues behind all copies that were asked for before.
 class KeyLoader {
  public:
-  DEVICE KeyLoader(const Attention& call, const Piece& piece)
-      : call_(call), keys_{piece.sequence.index, piece.head, piece.keys}, first_(piece.keys.start), next_(own_slot()) {}
+  DEVICE KeyLoader(const Attention& call, const Piece& piece, int warp)
+      : call_(call),
+        cached_(piece.cached()),
+        warp_(warp),
+        first_(piece.first_key + warp * kLoadedKeys),
+        next_(own_slot()) {}
 
   DEVICE void ask_for_step(Shared& shared, int stage) {
-    if (first_ < keys_.keys.stop) {
-      const bool exists = next_.exists(call_);
-      const Slot slot = exists ? next_ : Slot{0, 0};
-      const u32 existing = __ballot_sync(kAllLanes, exists);
-      const bool lacks_page = kIsPaged && __any_sync(kAllLanes, !exists && keys_.keys.holds(first_ + own_key()));
-      if (kIsPaged && lane_index() == 0) shared.lacks_page[stage][threadIdx.x / 32] = lacks_page;
+    if (first_ - int(warp_) * kLoadedKeys < cached_.keys.stop) {
+      const Slot slot = next_;
+      const bool wanted = cached_.keys.holds(own_key()), exists = !kIsPaged || slot.exists(call_);
+      const u32 present = __ballot_sync(kAllLanes, wanted && exists);
+      if constexpr (kIsPaged) {
+        const bool lacks_page = __any_sync(kAllLanes, wanted && !exists);
+        if (lane_index() == 0) shared.lacks_page[stage][warp_] = lacks_page;
+      }
       first_ += kTileKeys;
       next_ = own_slot();
-      copy(shared.stages[stage].k, call_.k, slot, existing);
-      copy(shared.stages[stage].v, call_.v, slot, existing);
+      copy<kHeadSize>(shared.stages[stage].k[warp_ / kSliceWarps], call_.k, slot, present);
+      copy<kValueSize>(shared.stages[stage].v[warp_ / kSliceWarps], call_.v, slot, present);
     }
     cp_async_commit();
   }
 
  private:
-  static DEVICE int first_key() { return threadIdx.x / 32 * kLoadedKeys; }
-  static DEVICE int own_key() { return first_key() + lane_index() % kLoadedKeys; }
-  DEVICE Slot own_slot() const { return keys_.slot(call_, first_ + own_key()); }
+  DEVICE int own_key() const { return first_ + lane_index() % kLoadedKeys; }
 
-  // A row goes to as many lanes as can take 16 bytes of it each.
-  template <int kColumns>
-  DEVICE void copy(SwizzledTile<CacheElement, kSliceKeys, kColumns> (&slices)[kSlices], const Tensor& cache, Slot slot,
-                   u32 existing) const {
-    constexpr int kChunk = 16 / sizeof(CacheElement),
-                  kRowLanes = kColumns % (16 * kChunk) == 0 || kLoadedKeys < 4 ? 16 : 8;
-    const u64 own_row = reinterpret_cast<u64>(cache_row<CacheElement>(cache, slot, keys_.head));
+  // `kRunKeys` keys from a multiple of that on lie in one page. Each stands for the others, even if it is not wanted.
+  DEVICE Slot own_slot() const {
+    const int run = own_key() & -kRunKeys;
+    return !kIsPaged || cached_.keys.meets({run, run + kRunKeys}) ? slot_of(call_, cached_.sequence, own_key())
+                                                                  : kNowhere;
+  }
+
+  // Eight lanes take a row of a slab. Their rows are 4 apart, and so alternate between two swizzles.
+  template <int kSize, int kColumns>
+  DEVICE void copy(SwizzledTile<CacheElement, kSliceKeys, kColumns>& tile, const Tensor& cache, Slot slot,
+                   u32 present) const {
+    constexpr int kChunk = 16 / sizeof(CacheElement), kSlabColumns = 8 * kChunk;
+    const int own_row = lane_index() / 8, own_column = lane_index() % 8 * kChunk;
+    const int tile_row = warp_ % kSliceWarps * kLoadedKeys + own_row,
+              channels = kLacksChannels ? cache.channels : kSize;
+    CacheElement* destinations[2] = {opaque(tile.at(tile_row, own_column)), opaque(tile.at(tile_row + 4, own_column))};
+    const u64 found = reinterpret_cast<u64>(cache_row<CacheElement>(cache, slot, cached_.head));
+    const i64 channel_stride = kHasWholeChunks ? 1 : cache.channel_stride;
+    const CacheElement* source;
     UNROLL
-    for (int first = 0; first < kLoadedKeys; first += 32 / kRowLanes) {
-      const int lane = first + lane_index() / kRowLanes;
-      const u32 key = first_key() + lane;
-      const auto* row = reinterpret_cast<const CacheElement*>(__shfl_sync(kAllLanes, own_row, lane));
+    for (int row = 0; row < kLoadedKeys; row += 4, source += 4 * cache.row_stride) {
+      if (row % kRunKeys == 0) {
+        source = reinterpret_cast<const CacheElement*>(__shfl_sync(kAllLanes, found, row + own_row)) +
+                 own_column * channel_stride;
+      }
+      const bool is_present = present >> own_row & 1u << row;
       UNROLL
-      for (int first_column = 0; first_column < kColumns; first_column += kRowLanes * kChunk) {
-        const int column = first_column + lane_index() % kRowLanes * kChunk;
-        if (column >= kColumns) break;
-        CacheElement* chunk = slices[key / kSliceKeys].at(key % kSliceKeys, column);
-        const int channels = existing >> lane & 1 ? cache.channels : 0;
+      for (int column = 0; column < kColumns; column += kSlabColumns) {
+        if (column + kSlabColumns > kColumns && column + own_column >= kColumns) break;
+        CacheElement* chunk = destinations[row / 4 % 2] + column * kSliceKeys + row / 8 * 8 * kSlabColumns;
         if constexpr (kHasWholeChunks) {
-          cp_async_streaming<kPrefetches, kEvictsFirst>(chunk, row + column, column < channels);
+          cp_async_streaming<kPrefetches, kEvictsFirst>(chunk, source + column,
+                                                        is_present && column + own_column < channels);
         } else {
           NO_UNROLL
           for (int index = 0; index < kChunk; ++index) {
-            chunk[index] = column + index < channels ? row[(column + index) * cache.channel_stride] : CacheElement{};
+            const bool counts = is_present && column + own_column + index < channels;
+            chunk[index] = counts ? source[(column + index) * channel_stride] : CacheElement{};
           }
         }
       }
@@ -100,10 +130,24 @@ class KeyLoader {
   }
 
   const Attention& call_;
-  CachedKeys keys_;
+  CachedKeys cached_;
+  u32 warp_;
   int first_;
   Slot next_;
 };
+
+// Keeps the memory busy until the block can ask for a piece in earnest.
+DEVICE void prefetch_start(const Attention& call, const Piece& piece) {
+  if constexpr (!kCanStartEarly || !kHasWholeChunks) return;
+  NO_UNROLL
+  for (int index = threadIdx.x; index < 2 * kPrefetchedSteps * kTileKeys; index += kThreads) {
+    const int key = index / (2 * kTileKeys) * kTileKeys + index % kTileKeys;
+    const Tensor& cache = index / kTileKeys % 2 ? call.v : call.k;
+    const Slot slot = piece.cached().slot(call, piece.first_key + key);
+    if (slot.exists(call))
+      prefetch_to_l2(cache_row<CacheElement>(cache, slot, piece.head), cache.channels * sizeof(CacheElement));
+  }
+}
 
 DEVICE void ask_for_queries(const Attention& call, Shared& shared, const Piece& piece) {
   constexpr int kChunk = 16 / sizeof(Element), kChunks = kHeadSize / kChunk;
@@ -160,11 +204,11 @@ DEVICE void convert_queries(const Attention& call, Shared& shared, const Piece& 
 template <bool kQuantized>
 class Share {
  public:
-  DEVICE Share(const Attention& call, Shared& shared, const Piece& piece, int warp)
+  DEVICE Share(const Attention& call, Shared& shared, const Piece& piece, u32 warp)
       : shared_(shared),
-        slice_(warp % kSlices),
-        first_row_(warp / kSlices % kStrips * kStripRows),
-        first_channel_(warp / (kSlices * kStrips) * kBandChannels),
+        slice_(warp / kSliceWarps),
+        first_row_(warp % kStrips * kStripRows),
+        first_channel_(warp / kStrips % kBands * kBandChannels),
         rows_(piece.rows(call) - first_row_),
         strip_(call, piece.strip_from(call, first_row_)) {}
 
@@ -180,7 +224,8 @@ class Share {
     } else {
       score(scores, rows_of<kLeft>(shared_.q, first_row_), shared_.stages[stage].k[slice_]);
     }
-    const bool partial = kIsPaged && __any_sync(kAllLanes, shared_.lacks_page[stage][lane_index() % kWarps]);
+    const bool partial =
+        kIsPaged && __any_sync(kAllLanes, shared_.lacks_page[stage][slice_ * kSliceWarps + lane_index() % kSliceWarps]);
     const Step step = {first_key + slice_ * kSliceKeys, partial};
     strip_.weigh(scores[0], step);
     strip_.rescale(sums_[0]);
@@ -234,10 +279,11 @@ class Share {
 DEVICE void add_up_slices(const DecodeParams& params, Shared& shared, const Piece& piece) {
   for (int index = threadIdx.x; index < piece.rows(params.call) * (kValueSize / 4); index += kThreads) {
     const int row = index / (kValueSize / 4), quarter = index % (kValueSize / 4);
-    Partial sum;
+    Partial partials[kSlices];
     UNROLL
-    for (const SliceResult& result : shared.results) sum.absorb({result.masses[row], result.sums[row][quarter]});
-    piece.deliver(params, row, 4 * quarter, sum);
+    for (int slice = 0; slice < kSlices; ++slice)
+      partials[slice] = {shared.results[slice].masses[row], shared.results[slice].sums[row][quarter]};
+    piece.deliver(params, row, 4 * quarter, sum_of(partials));
   }
 }
 
@@ -245,15 +291,27 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     decode(const __grid_constant__ DecodeParams params) {
   const Attention& call = params.call;
   Shared& shared = shared_memory<Shared>();
-  take_turn_in_stream();
+  const u32 warp = warp_index();
+  Piece next;
+  if constexpr (kCanStartEarly && kPrefetchedSteps > 0) {
+    if (Pieces(params).next(next)) prefetch_start(call, next);
+    wait_for_previous_kernel();
+    forget_earlier_reads();
+  } else {
+    wait_for_previous_kernel();
+  }
+  let_next_kernel_start();
+
   Pieces pieces(params);
-  for (Piece piece; pieces.next(piece);) {
-    KeyLoader loader(call, piece);
+  pieces.clear_record();
+  for (bool more = pieces.next(next); more;) {
+    const Piece piece = next;
+    KeyLoader loader(call, piece, warp);
     ask_for_queries(call, shared, piece);
     NO_UNROLL
     for (int stage = 0; stage < kStages; ++stage) loader.ask_for_step(shared, stage);
     announce(params, piece);
-    Share<kIsQuantized> share(call, shared, piece, kWarps > 1 ? warp_index() : 0);
+    Share<kIsQuantized> share(call, shared, piece, warp);
 
     cp_async_wait<kStages - 1>();
     __syncthreads();
@@ -262,15 +320,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     share.hold_queries();
 
     NO_UNROLL
-    for (int key = piece.keys.start, stage = 0; key < piece.keys.stop; key += kTileKeys) {
+    for (int key = piece.first_key, stage = 0; key < piece.keys.stop; key += kTileKeys) {
       share.attend(stage, key);
-      __syncthreads();
+      meet_slice(warp);
       loader.ask_for_step(shared, stage);
       stage = stage == kStages - 1 ? 0 : stage + 1;
       cp_async_wait<kStages - 1>();
-      __syncthreads();
+      meet_slice(warp);
     }
 
+    more = pieces.next(next);
+    if (more) prefetch_start(call, next);
+    __syncthreads();
     share.hand_in();
     __syncthreads();
     add_up_slices(params, shared, piece);

@@ -59,11 +59,13 @@ struct CacheRows {
 extern "C" __global__ void __launch_bounds__(kThreads, 1) decode_simple(const __grid_constant__ DecodeParams params) {
   const Attention& call = params.call;
   const int first_channel = warp_index() * kBandChannels;
-  take_turn_in_stream();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
   Pieces pieces(params);
+  pieces.clear_record();
   for (Piece piece; pieces.next(piece);) {
     announce(params, piece);
-    const CachedKeys cached = {piece.sequence.index, piece.head, piece.keys};
+    const CachedKeys cached = piece.cached();
     const CacheRows keys = {call, call.k, cached, 0, piece.keys.stop};
     const CacheRows values = {call, call.v, cached, first_channel, piece.keys.stop};
     const Real key_scale = scale_of(call.k_scale, piece.head);
@@ -71,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) decode_simple(const __
     Fragment<kBandChannels> sums = {};
 
     NO_UNROLL
-    for (int key = piece.keys.start; key < piece.keys.stop; key += kTileKeys) {
+    for (int key = piece.first_key; key < piece.keys.stop; key += kTileKeys) {
       auto scores = dot_products<kTileKeys>(QueryRows{call, piece, call.q.channels}, 0, keys, key);
       scores.scale_rows({key_scale, key_scale});
       strip.weigh(scores, Step{key, true});

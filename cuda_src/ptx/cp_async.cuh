@@ -31,7 +31,13 @@ DEVICE void cp_async_streaming(void* shared, const void* global, bool valid) {
   cp_async(shared, global, valid);
 #else
   const u32 address = shared_address(shared), bytes = valid ? 16 : 0;
-  if constexpr (kEvictsFirst) {
+  if constexpr (kEvictsFirst && kPrefetches) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(address),
+                 "l"(global), "r"(bytes), "l"(policy)
+                 : "memory");
+  } else if constexpr (kEvictsFirst) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"

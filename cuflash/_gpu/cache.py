@@ -15,6 +15,7 @@ from cuflash._problem import ITEM_BYTES, Append, ArraySpec, Decode
 
 _CHUNK_THREADS = 128
 _COMBINE_WARPS = 4
+_PIECES_AT_ONCE = 5
 _MOST_CUT_TOKENS = 32  # with `num_splits`; longer queries have blocks enough without
 
 # With `batch_invariant`, every piece of every sequence needs a slot of its own, which these keep small.
@@ -121,13 +122,16 @@ def _decode_few(builder: Builder, problem: Decode) -> None:
 
     constants = {**_constants(builder), **tiling._asdict(), "has_fixed_cuts": has_fixed_cuts}
     constants["on_tensor_cores"] = portable_tiling.on_tensor_cores(problem.dtype, builder.device)
+    constants["lacks_channels"] = (problem.head_size, problem.value_size) != sizes
+    loaded_keys = tiling.tile_keys // tiling.warps
+    constants["run_keys"] = math.gcd(loaded_keys, problem.arrays["k"].shape[1] if builder.features.is_paged else 0)
     for name in ("least_steps", "members", "waves", "combining_blocks", "starts_early"):
         del constants[name]
     launch("decode" if tiling.stages else "decode_simple", constants, tiling.warps, blocks, tiling.shared_bytes(shape))
     if slots:
         launch(
             "combine",
-            {"is_quantized": shape.is_quantized},
+            _combining_constants(problem, blocks),
             _COMBINE_WARPS,
             tiling.combining_blocks * builder.device.multiprocessors,
         )
@@ -164,7 +168,6 @@ def _even_shares(builder: Builder, problem: Decode, tiling: Tiling, tokens: int)
     members = math.gcd(problem.kv_heads, tiling.members)
     teams = ceil_div(room, members) if room < members else room // members
     blocks = teams * members
-    pieces = ceil_div(blocks, max(problem.sequence_shape[0] * problem.kv_heads, 1))
     splits = params.Splits(
         teams=teams,
         members=members,
@@ -172,7 +175,6 @@ def _even_shares(builder: Builder, problem: Decode, tiling: Tiling, tokens: int)
         least_steps=tiling.least_steps,
         records=blocks,
         slot_rows=min(rows, tiling.tile_rows),
-        ways=_ways(pieces),
     )
     return splits, blocks, 2 * blocks
 
@@ -184,7 +186,6 @@ def _fixed_cuts(builder: Builder, problem: Decode, tiling: Tiling, tokens: int) 
         most_cut = ceil_div(_INVARIANT_ROWS, group)
     else:
         pieces, least_steps, most_cut = problem.num_splits, 1, _MOST_CUT_TOKENS
-    ways = _ways(pieces)
     pieces = max(min(pieces, ceil_div(problem.kv_length, least_steps * tiling.tile_keys)), 1)
     cut_rows = min(tokens, most_cut) * group
     cut_tiles, matrices = ceil_div(cut_rows, tiling.tile_rows), _matrices(problem)
@@ -202,11 +203,13 @@ def _fixed_cuts(builder: Builder, problem: Decode, tiling: Tiling, tokens: int) 
         cut_tiles=cut_tiles,
         records=matrices * cut_tiles,
         slot_rows=min(cut_rows, tiling.tile_rows),
-        ways=ways,
     )
     return splits, matrices * turns, splits.records * pieces if pieces > 1 else 0
 
 
-def _ways(pieces: int) -> int:
-    """Enough groups of lanes for kernels/combine.cu to read that many pieces at once."""
-    return min(1 << (ceil_div(pieces, 8) - 1).bit_length(), 8)
+def _combining_constants(problem: Decode, blocks: int) -> dict[str, Constant]:
+    """Enough groups of lanes for kernels/combine.cu to read all the pieces of a usual unit at once."""
+    even = ceil_div(blocks, max(problem.sequence_shape[0] * problem.kv_heads, 1))
+    pieces = _INVARIANT_PIECES if problem.batch_invariant else problem.num_splits or even
+    ways = min(1 << (ceil_div(pieces, _PIECES_AT_ONCE) - 1).bit_length(), 8)
+    return {"is_quantized": "k_scale" in problem.arrays, "ways": ways, "pieces_at_once": _PIECES_AT_ONCE}

@@ -10,7 +10,7 @@ from cuflash._problem import ITEM_BYTES
 
 _RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block on it
 _BOOKKEEPING_BYTES = 1024
-_STAGE_BYTES = 32768
+_STAGE_BYTES = 65536
 
 
 class Shape(NamedTuple):
@@ -33,12 +33,14 @@ class Tiling(NamedTuple):
     resident_blocks: int
     holds_queries: bool = False
     prefetches: bool = False
-    evicts_first: bool = False
-    starting_steps: int = 2
-    least_steps: int = 4  # of a block's share, its starting steps included
+    evicts_first: bool = True
+    in_step: bool = False
+    prefetched_steps: int = 2
+    starting_steps: int = 1
+    least_steps: int = 2  # of a block's share
     members: int = 8  # of a team, at most
     waves: int = 1
-    combining_blocks: int = 4  # on a multiprocessor
+    combining_blocks: int = 2  # on a multiprocessor
     starts_early: bool = True
 
     @property
@@ -78,7 +80,7 @@ def _candidates(shape: Shape, device: Device) -> list[tuple[Tiling, tuple[int, .
     bands = 1 << (ceil_div(shape.value_size, 256 if is_narrow else 64) - 1).bit_length()
     band = _band(shape, bands)
     found: list[tuple[Tiling, tuple[int, ...]]] = []
-    for rows, slices, slice_keys, stages in product((16, 32, 64), (1, 2, 4), (16, 32, 64), (1, 2, 3, 4)):
+    for rows, slices, slice_keys, stages in product((16, 32, 64), (1, 2, 4, 8), (16, 32, 64), (1, 2, 3, 4)):
         holds_queries = is_narrow and shape.head_size // 4 + band // 2 + slice_keys // 2 <= 112
         tiling = Tiling(rows, slices * slice_keys, slices, bands, band, stages, 1, holds_queries)
         room = (device.shared_bytes + _RESERVED_BYTES) // (tiling.shared_bytes(shape) + _RESERVED_BYTES)
@@ -88,6 +90,14 @@ def _candidates(shape: Shape, device: Device) -> list[tuple[Tiling, tuple[int, .
             continue
         stage_bytes = tiling.stage_bytes(shape)
         misfit = abs(rows.bit_length() - min(max(shape.rows - 1, 8).bit_length() + 1, 7))
-        cost = misfit, stages == 1, -min(blocks * tiling.warps, 8), -blocks, abs(stage_bytes - _STAGE_BYTES), -stages
+        cost = (
+            misfit,
+            stages == 1,
+            -min(blocks * tiling.warps, 8),
+            blocks,
+            -min(stages, 3),
+            abs(stage_bytes - _STAGE_BYTES),
+            -stages,
+        )
         found.append((tiling._replace(resident_blocks=blocks), cost))
     return found

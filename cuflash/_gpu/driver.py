@@ -12,6 +12,7 @@ from cuflash._gpu.source import Program
 
 OLDEST_ARCHITECTURE = 75
 TICKET_COUNTERS = 16384
+_EARLY_START_DRIVER = 12030  # older ones cannot capture an early start in a graph
 
 
 class TensorMapLayout(NamedTuple):
@@ -57,6 +58,7 @@ class Device:
         self._target = f"compute_{architecture}" if architecture else compiler.target(actual)
         self._cupy, self._driver = cupy, driver
         self._context = int(_checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(ordinal)))))
+        self._driver_version = int(_checked(driver.cuDriverGetVersion()))
         self._kernels: dict[str, tuple[Any, Any]] = {}
         self._counters: dict[tuple[int, ...], int] = {}
         self._lock = threading.Lock()
@@ -82,7 +84,7 @@ class Device:
             function.max_dynamic_shared_size_bytes = program.shared_bytes
             self._kernels.setdefault(key, (module, function))
         handle, threads, shared_bytes = self._kernels[key][1].kernel.ptr, program.threads, program.shared_bytes
-        if program.starts_early and self.architecture >= 90:
+        if program.starts_early and self.architecture >= 90 and self._driver_version >= _EARLY_START_DRIVER:
             return self._early_kernel(handle, threads, shared_bytes)
         launch = self._cupy.cuda.driver.launchKernel
         return lambda blocks, params, stream: launch(

@@ -29,7 +29,7 @@ class Program:
     threads: int
     shared_bytes: int = 0
     wgmma_widths: frozenset[int] = field(default_factory=frozenset)
-    starts_early: bool = False  # the kernel calls `take_turn_in_stream` of ptx/grid.cuh
+    starts_early: bool = False  # the kernel calls `wait_for_previous_kernel` of ptx/grid.cuh
 
     def source(self, roots: Sequence[Path] = (SOURCES,)) -> str:
         """The kernel with its includes written out, each from the first of `roots` that has it."""

@@ -2,5 +2,13 @@
 
 #include "ptx/types.cuh"
 
+constexpr bool kCanStartEarly = __CUDA_ARCH__ >= 900;
+
 // Emulated launches never overlap.
-DEVICE void take_turn_in_stream() {}
+DEVICE void let_next_kernel_start() {}
+DEVICE void wait_for_previous_kernel() {}
+DEVICE void forget_earlier_reads() {}
+
+DEVICE void prefetch_to_l2(const void* global, int bytes) {
+  emulator::check_global("prefetch_to_l2", global, bytes, 16, false);
+}
