@@ -21,21 +21,27 @@ Arrays = dict[str, Any]
 
 def run(adapter: "Adapter", arrays: Arrays, settings: Settings) -> Arrays:
     """Each of `arrays` is the adapter's own kind, or the `host_values` of a small option."""
+    call, values = prepared(adapter, arrays, settings)
+    return call.run(arrays, values)
+
+
+def prepared(adapter: "Adapter", arrays: Arrays, settings: Settings) -> tuple["Call", list[Any]]:
+    """The call, and each array's address or host values."""
     native, locate = adapter.array_type, adapter.locate
     if len(arrays) == 3 and "k" in arrays:  # The commonest call is spared the loop.
         (q, q_address), (k, k_address), (v, v_address) = locate(arrays["q"]), locate(arrays["k"]), locate(arrays["v"])
-        return prepare(adapter, settings, ("q", "k", "v"), q, k, v).run(arrays, [q_address, k_address, v_address])
+        return prepare(adapter, settings, ("q", "k", "v"), q, k, v), [q_address, k_address, v_address]
     signatures: list[Any] = []
     values: list[Any] = []
     for array in arrays.values():
         signature, value = locate(array) if isinstance(array, native) else ((array.shape,), array)
         signatures.append(signature)
         values.append(value)
-    return prepare(adapter, settings, tuple(arrays), *signatures).run(arrays, values)
+    return prepare(adapter, settings, tuple(arrays), *signatures), values
 
 
 @functools.lru_cache(maxsize=1024)
-def prepare(adapter: "Adapter", settings: Settings, names: tuple[str, ...], *signatures: Any) -> "_Call":
+def prepare(adapter: "Adapter", settings: Settings, names: tuple[str, ...], *signatures: Any) -> "Call":
     first = names[0]
     specs: dict[str, ArraySpec] = {}
     ordinals: dict[str, int | None] = {}
@@ -54,7 +60,7 @@ def prepare(adapter: "Adapter", settings: Settings, names: tuple[str, ...], *sig
     return _DeviceCall(adapter, validated, ordinal)
 
 
-class _Call:
+class Call:
     def __init__(self, adapter: "Adapter", validated: Validated, ordinal: int | None) -> None:
         self.adapter, self.validated = adapter, validated
         specs = validated.arrays
@@ -92,7 +98,7 @@ class _Call:
         return claimed
 
 
-class _DeviceCall(_Call):
+class _DeviceCall(Call):
     """Kernels work on the arrays where they lie."""
 
     def __init__(self, adapter: "Adapter", validated: Validated, ordinal: int) -> None:
@@ -148,7 +154,7 @@ class _DeviceCall(_Call):
             _checks.check_values(known, self.validated, strict=strict)
 
 
-class _HostCall(_Call):
+class _HostCall(Call):
     """The work is done on NumPy views of the arrays, or on copies if they live on a GPU."""
 
     def __init__(self, adapter: "Adapter", validated: Validated, ordinal: int | None, prefer_gpu: bool) -> None:

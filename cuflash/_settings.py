@@ -4,6 +4,7 @@ import functools
 import math
 import numbers
 import reprlib
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,11 +33,18 @@ class Settings(NamedTuple):
 def read_settings(window: Any, *others: Any) -> Settings:
     """`others` are the arguments of `_check` that follow the window's sides."""
     arguments = ((None, None) if window is None else pair("window", window, "(left, right)")) + others
+    if torch_is_compiling():
+        return _check(*arguments)
     try:
         return _remembered(*arguments)
     except TypeError:
         pass  # Perhaps only an unhashable value, which deserves a better message than the cache's.
     return _check(*arguments)
+
+
+def torch_is_compiling() -> bool:
+    """torch.compile then traces the calling code, which has to keep away from caches."""
+    return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def pair(name: str, value: Any, form: str) -> tuple[Any, Any]:

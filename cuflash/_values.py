@@ -22,6 +22,8 @@ SMALL_OPTIONS = {
     **dict.fromkeys(("alibi_slopes", "sinks", "k_scale", "v_scale"), "float64"),
 }
 _ANY_ADDRESS = 1 << 60
+_ENVIRONMENT: Any = os.environ
+_CHECK_KEY = os.environ.encodekey("CUFLASH_CHECK")
 
 
 def host_values(name: str, value: Any) -> NDArray[Any]:
@@ -48,7 +50,8 @@ def host_values(name: str, value: Any) -> NDArray[Any]:
 
 
 def checks_device_values() -> bool:
-    return os.environ.get("CUFLASH_CHECK", "0") not in ("", "0")
+    # Every step of generation asks, and `os.environ.get` raises and catches two exceptions when the name is unset.
+    return _CHECK_KEY in _ENVIRONMENT._data and os.environ["CUFLASH_CHECK"] not in ("", "0")
 
 
 def check_distinct_elements(name: str, out: ArraySpec) -> None:

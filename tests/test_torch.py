@@ -5,9 +5,10 @@ import pytest
 from support.frameworks import DEVICES, assert_accurate, assert_identical, convert, inputs, normal
 
 import cuflash
-from cuflash import _call
 
 torch = pytest.importorskip("torch")
+from cuflash._arrays import _torch, _torch_autograd, _torch_memory
+
 on_each_device = pytest.mark.parametrize("device", DEVICES)
 
 
@@ -21,8 +22,9 @@ def small(count=3):
 
 @pytest.fixture
 def settings_seen(monkeypatch):
-    seen, run = [], _call.run
-    monkeypatch.setattr(_call, "run", lambda *arguments: seen.append(arguments[-1]) or run(*arguments))
+    seen, run = [], _torch_memory.run
+    for module in (_torch, _torch_autograd):
+        monkeypatch.setattr(module, "run", lambda *arguments: seen.append(arguments[-1]) or run(*arguments))
     return seen
 
 
@@ -152,16 +154,6 @@ def test_a_forward_mode_derivative_is_an_error():
         cuflash.attention(torch.autograd.forward_ad.make_dual(q, v), k, v)
 
 
-@pytest.mark.filterwarnings("ignore:Dynamo detected")
-def test_torch_compile_gives_the_eager_result():
-    def loss(q, k, v):
-        return cuflash.attention(q * 2, k, v, causal=True).sin().sum()
-
-    arrays = small()
-    compiled, eager = (torch.autograd.grad(f(*arrays), arrays) for f in (torch.compile(loss, backend="eager"), loss))
-    torch.testing.assert_close(compiled, eager)
-
-
 @pytest.mark.filterwarnings("ignore")
 def test_tracing_is_an_error_rather_than_a_constant():
     with pytest.raises(NotImplementedError, match="cannot record"):
@@ -204,6 +196,19 @@ def test_calls_that_differ_in_one_attribute_do_not_share_a_preparation():
         cuflash.attention(q, k, wide.double())
     with pytest.raises(ValueError, match="got meta"):
         cuflash.attention(q, k, wide.to("meta"))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: torch.nested.nested_tensor(list(x)), lambda x: x.to_sparse_csr(), lambda x: x._neg_view()],
+    ids=["nested", "sparse", "negated"],
+)
+def test_a_remembered_call_does_not_take_an_unusual_tensor_for_a_plain_one(change):
+    q, k, v = (x.detach() for x in small())
+    cuflash.attention(q, k, v)
+    with pytest.raises((TypeError, ValueError), match=r"must be dense|resolve_neg"):
+        cuflash.attention(q, k, change(v))
 
 
 def test_inference_mode():

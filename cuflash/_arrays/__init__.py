@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from cuflash._settings import Settings, show
+from cuflash._settings import Settings, show, torch_is_compiling
 from cuflash._validate import label
 from cuflash._values import SMALL_OPTIONS, host_values
 
@@ -36,6 +36,10 @@ def register(array_type: type, framework: Framework) -> None:
 
 
 def framework_of(first: Any, name: str = "q") -> Framework:
+    if torch_is_compiling() and isinstance(first, sys.modules["torch"].Tensor):
+        from cuflash._arrays._torch import FRAMEWORK
+
+        return FRAMEWORK
     framework = _by_type.get(type(first)) or find(first)
     if framework is None:
         raise TypeError(f"{name} must be a CuPy, NumPy, torch, JAX or other DLPack array, got {show(first)}")

@@ -1,0 +1,125 @@
+"""Records eager calls for torch's autograd. The operators of `_torch_ops` share its formulas."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from cuflash._arrays import Arrays
+from cuflash._arrays._merge_gradient import merge_gradients
+from cuflash._arrays._torch_memory import ADAPTER, NO_MEMORY, run
+from cuflash._settings import Settings
+from cuflash._validate import label
+
+
+def call(arrays: Arrays, settings: Settings) -> Arrays:
+    """One of `arrays` requires a gradient."""
+    if torch._C._are_functorch_transforms_active():
+        raise TypeError(NO_MEMORY)
+    ADAPTER.adopt(arrays)
+    check_differentiable(arrays, settings)
+    if settings.operation == "merge":
+        out, lse = _Merge.apply(arrays, settings, *arrays.values())
+    elif "dout" in arrays:
+        return _tied_backward(arrays, settings)
+    elif settings.return_lse:
+        out, lse = _apply_attention(arrays, settings, *arrays.values())
+    else:
+        return {"out": _apply_attention(arrays, settings, *arrays.values())}
+    return {"out": out, "lse": lse}
+
+
+def check_differentiable(arrays: Arrays, settings: Settings) -> None:
+    if settings.operation in ("decode", "append"):
+        name = next(name for name, array in arrays.items() if getattr(array, "requires_grad", False))
+        raise ValueError(
+            f"cuflash.{settings.operation} has no gradient, but {label(name)} requires one; use torch.no_grad(), or "
+            "train with cuflash.attention"
+        )
+    if "out" in arrays and "dout" not in arrays:
+        raise ValueError("out= cannot be used while torch records gradients; drop it, or use torch.no_grad()")
+    if "alibi_slopes" in arrays and getattr(arrays["alibi_slopes"], "requires_grad", False):
+        raise ValueError("alibi_slopes gets no gradient, but it requires one; detach it, or learn a bias instead")
+
+
+def run_backward(arrays: Arrays, settings: Settings) -> Arrays:
+    if torch.are_deterministic_algorithms_enabled():
+        settings = settings._replace(deterministic=True)
+    return run(arrays, settings)
+
+
+def attention_gradients(
+    backward: Callable[[Arrays, Settings], Arrays], saved: Arrays, settings: Settings, needed: Arrays, *incoming: Any
+) -> list[Any]:
+    """`saved` has the inputs, `out` and `lse`; `needed` tells whether each input wants a gradient."""
+    dout, dlse = (*incoming, None)[:2]
+    saved["dout"] = torch.zeros_like(saved["out"]) if dout is None else dout.resolve_neg()
+    if dlse is not None:
+        saved["dlse"] = dlse.resolve_neg()
+    gradients = backward(saved, settings._replace(return_lse=False, bias_grad=needed.get("bias", False)))
+    return [gradients[f"d{name}"] if needs else None for name, needs in needed.items()]
+
+
+def no_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
+    raise NotImplementedError("cuflash.attention has no second derivative")
+
+
+def _tied_backward(arrays: Arrays, settings: Settings) -> Arrays:
+    """Ties the gradients to their inputs, or a loss that depends on them would silently treat them as constants."""
+    gradients = run_backward(arrays, settings)
+    return dict(zip(gradients, _NoSecondDerivative.apply(gradients, *arrays.values()), strict=True))
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, arrays: Arrays, settings: Settings, *inputs: Any) -> Any:
+        results = run(arrays, _with_lse(settings))
+        out, lse = results["out"], results["lse"]
+        on_host = {}
+        if len(inputs) > 3:
+            on_host = {name: array for name, array in arrays.items() if not isinstance(array, torch.Tensor)}
+            inputs = tuple(None if name in on_host else array for name, array in arrays.items())
+        ctx.call = tuple(arrays), on_host, settings
+        ctx.save_for_backward(*inputs, out, lse)
+        ctx.set_materialize_grads(False)
+        return (out, lse) if settings.return_lse else out
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
+        names, on_host, settings = ctx.call
+        saved = dict(zip((*names, "out", "lse"), ctx.saved_tensors, strict=True), **on_host)
+        needed = dict(zip(names, ctx.needs_input_grad[2:], strict=True))
+        backward = _tied_backward if torch.is_grad_enabled() else run_backward
+        return None, None, *attention_gradients(backward, saved, settings, needed, *incoming)
+
+
+# The Python layer of `apply` serves only torch.func, and takes as long as all the rest of a call.
+_apply_attention = super(torch.autograd.Function, _Attention).apply
+
+
+class _Merge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, arrays: Arrays, settings: Settings, *parts: Any) -> tuple[Any, Any]:
+        results = run(arrays, settings)
+        ctx.names, ctx.layout = tuple(arrays), settings.layout
+        ctx.save_for_backward(*parts)
+        return results["out"], results["lse"]
+
+    @staticmethod
+    def backward(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
+        parts = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+        return None, None, *merge_gradients(torch, torch.Tensor.to, parts, dout, dlse, ctx.layout).values()
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradients: Arrays, *inputs: Any) -> tuple[Any, ...]:
+        return tuple(gradients.values())
+
+    backward = staticmethod(no_second_derivative)
+
+
+@functools.lru_cache(maxsize=256)
+def _with_lse(settings: Settings) -> Settings:
+    return settings._replace(return_lse=True)
