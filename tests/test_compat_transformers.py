@@ -1,14 +1,15 @@
 """Models of transformers give the results of eager attention when they run on cuflash."""
 
+import inspect
+
 import pytest
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 import cuflash
-from cuflash.compat.transformers import register
 
-NAME = register()
+NAME = "cufa"
 LENGTH = 40
 # One head size and one dtype, because each variant of a kernel has to be compiled.
 SIZES = {
@@ -34,6 +35,14 @@ FAMILIES = {
 MAIN = ["llama", "gemma2", "gpt_oss"]
 ON_GPU = [pytest.param(family, "cuda", marks=pytest.mark.gpu) for family in MAIN]
 EVERYWHERE = [*((family, "cpu") for family in FAMILIES), *ON_GPU]
+
+
+@pytest.fixture(autouse=True)
+def registered():
+    # Imported late, because it takes seconds that every worker would spend on collecting.
+    from cuflash.compat.transformers import register
+
+    assert register() == NAME
 
 
 def tiny(family, device="cpu", **changes):
@@ -117,7 +126,8 @@ def test_training(family, device, kind, calls):
     assert not any({"mask", "bias"} & options.keys() for _, options in calls)
 
 
-@pytest.mark.parametrize(("family", "device"), EVERYWHERE)
+# transformers 5.17 cannot generate from Llama 4 with a static cache; `test_a_prompt_in_pieces` covers its chunks.
+@pytest.mark.parametrize(("family", "device"), [case for case in EVERYWHERE if case != ("llama4_text", "cpu")])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("kind", ["ones", "left"])
 def test_generation(family, device, cache, kind, calls):
@@ -128,11 +138,11 @@ def test_generation(family, device, cache, kind, calls):
     assert not any({"mask", "bias"} & options.keys() for _, options in calls)
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("task", ["training", "generation"])
-def test_bfloat16_is_as_accurate_as_eager_attention(task):
-    model = tiny("llama", "cuda", head_dim=64, initializer_range=0.05).bfloat16()
-    inputs, real = batch("ones", "cuda")
+def test_bfloat16_is_as_accurate_as_eager_attention(task, device):
+    model = tiny("llama", device, head_dim=64, initializer_range=0.05).bfloat16()
+    inputs, real = batch("ones", device)
 
     def compute(name, dtype):
         model.to(dtype).set_attn_implementation(name)
@@ -149,7 +159,7 @@ def test_bfloat16_is_as_accurate_as_eager_attention(task):
 @torch.no_grad()
 def in_pieces(model, inputs, sizes, cache):
     logits, end = [], 0
-    keyword = "cache" if "cache" in model.forward.__wrapped__.__annotations__ else "past_key_values"
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     for size in sizes:
         end += size
         tokens, mask = inputs["input_ids"][:, end - size : end], inputs["attention_mask"][:, :end]
@@ -231,6 +241,15 @@ def test_a_mask_function_of_ones_own():
         return {"logits": model(inputs["input_ids"], attention_mask=mask).logits[real]}
 
     assert_same(model, compute)
+
+
+def test_the_mask_follows_a_layer_to_another_device():
+    model, (inputs, _) = tiny("llama"), batch("left")
+    model.set_attn_implementation(NAME)
+    embedded = model.get_input_embeddings()(inputs["input_ids"])
+    mask = transformers.masking_utils.create_causal_mask(model.config, embedded, inputs["attention_mask"], None)
+    assert mask.to("meta", non_blocking=True).attention["key_range"][0].is_meta
+    assert torch.equal(model(inputs["input_ids"], attention_mask=mask.to("cpu")).logits, model(**inputs).logits)
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
