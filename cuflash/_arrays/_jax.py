@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from cuflash import _checks, _values
 from cuflash._arrays import Arrays, _xla, foreign_option
 from cuflash._arrays._merge_gradient import merge_gradients
+from cuflash._arrays._xla_callback import validate_operands, validate_shapes
 from cuflash._problem import Problem
 from cuflash._settings import Settings
 from cuflash._validate import Validated
@@ -33,7 +34,7 @@ class JaxFramework:
         seed = arrays.get("seed")
         if seed is not None and _is_key(seed):
             arrays["seed"] = jax.ShapeDtypeStruct(seed.shape if _is_typed_key(seed) else (), np.int64)
-        validated = _xla.validate_shapes(arrays, settings)
+        validated = validate_shapes(arrays, settings)
         if seed is not None:
             arrays["seed"] = _seed_words(seed)
         _check_values(arrays, validated)
@@ -100,7 +101,7 @@ def _on_host(array: Any) -> bool:
 def _call(arrays: Arrays, settings: Settings) -> Arrays:
     if settings.operation != "attention":
         return (_merge if settings.operation == "merge" else _xla.bind)(_xla.vary_like(arrays, arrays), settings)
-    validated = _xla.validate_operands(arrays, settings)
+    validated = validate_operands(arrays, settings)
     operands = {name: _regular(name, array, validated) for name, array in arrays.items()}
     operands = _xla.vary_like(operands, operands)  # so that JAX sums the gradient of what the shards share
     if arrays["q"].ndim == 2:

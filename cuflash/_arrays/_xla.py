@@ -1,30 +1,27 @@
-"""A JAX primitive for every operation, which XLA runs as a callback on its own buffers and stream.
+"""A JAX primitive for every operation.
 
-Being a primitive, it learns its platform when it is lowered, and can fold vmap's axis into the batch.
+Being a primitive, it learns its platform and devices when it is lowered, and can fold vmap's axis into the batch.
 Its operands are what `_jax` makes of the arguments: the seed, for one, is two uint32.
 """
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
+from jax._src.dispatch import prim_requires_devices_during_lowering
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import NamedSharding
 
-from cuflash import _gpu
-from cuflash._arrays import Arrays, _capsule
-from cuflash._host import host_runner, numpy_dtype
-from cuflash._problem import ArraySpec
+from cuflash._arrays import Arrays, _shards, _xla_callback
+from cuflash._arrays._xla_callback import result_types, validate_operands
 from cuflash._settings import Settings
-from cuflash._validate import Validated, validate
 
 Names = tuple[str, ...]
-_SEED = jax.ShapeDtypeStruct((), np.int64)
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 _BROADCASTING = ("mask", "bias", "range_start", "range_stop", "alibi_slopes")
 
 _primitive = Primitive("cuflash_attention")
@@ -49,29 +46,27 @@ def _varying_axes(array: Any) -> frozenset[str]:
     return frozenset(kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else getattr(kind, "vma", ()))
 
 
-def validate_shapes(arrays: Arrays, settings: Settings) -> Validated:
-    """XLA's buffers are compact and aligned, so shapes and dtypes tell all."""
-    return _validated(tuple((name, array.shape, array.dtype) for name, array in arrays.items()), settings)
+def _named_results(operands: Arrays, settings: Settings) -> tuple[Arrays, _shards.Factors]:
+    """The results' types, and the factors of both operands and results."""
+    validated = validate_operands(operands, settings)
+    results = dict(zip((*validated.overwritten, *validated.results), result_types(validated, operands), strict=True))
+    return results, _shards.factors_of(operands | results, validated)
 
 
-def validate_operands(operands: Arrays, settings: Settings) -> Validated:
-    return validate_shapes({**operands, "seed": _SEED} if "seed" in operands else operands, settings)
-
-
-@functools.lru_cache(maxsize=1024)
-def _validated(arrays: tuple[tuple[str, tuple[int, ...], Any], ...], settings: Settings) -> Validated:
-    return validate({name: ArraySpec.compact(shape, str(dtype)) for name, shape, dtype in arrays}, settings)
-
-
-def _result_types(validated: Validated, operands: Arrays) -> list[Any]:
-    """A cache that is appended to is both an operand and a result."""
-    caches = [jax.core.ShapedArray(operands[name].shape, operands[name].dtype) for name in validated.overwritten]
-    return caches + [jax.core.ShapedArray(spec.shape, numpy_dtype(spec.dtype)) for spec in validated.results.values()]
-
-
-def _abstract(*operands: Any, names: Names, settings: Settings) -> list[Any]:
-    arrays = dict(zip(names, operands, strict=True))
-    return _result_types(validate_operands(arrays, settings), arrays)
+def _abstract(*avals: Any, names: Names, settings: Settings) -> list[Any]:
+    """On a mesh with explicit axes, the results' shardings are part of their types."""
+    operands = dict(zip(names, avals, strict=True))
+    results, factors = _named_results(operands, settings)
+    mesh = next((aval.sharding.mesh for aval in avals if aval.sharding.mesh.explicit_axes), None)
+    if mesh is None:
+        return list(results.values())
+    specs = {name: operand.sharding.spec for name, operand in operands.items()}
+    splits = _shards.choose_splits(operands | results, factors, specs, mesh)
+    for name, result in results.items():
+        # A cache keeps its sharding, and a gradient has that of its input.
+        spec = specs.get(name.removeprefix("d"), _shards.partition_spec(factors[name], splits))
+        results[name] = result.update(sharding=NamedSharding(mesh, spec))
+    return list(results.values())
 
 
 _jitted = jax.jit(_primitive.bind, static_argnames=("names", "settings"))
@@ -115,86 +110,58 @@ def _batched(operands: Any, axes: Any, *, names: Names, settings: Settings) -> t
     return results, [0] * len(results)
 
 
-def _lower(platform: str, *operands: Any, names: Names, settings: Settings) -> Any:
-    arrays = dict(zip(names, operands, strict=True))
-    validated = validate_operands(arrays, settings)
-    types = _result_types(validated, arrays)
-    # XLA copies an aliased operand first, unless it is donated or has no other use.
-    aliases = {names.index(name): index for index, name in enumerate(validated.overwritten)}
-    if not any(math.prod(result.shape) for result in types):
-        return [jnp.zeros(result.shape, result.dtype) for result in types]
-    if platform == "cpu":
-        fill = _host_function(validated)
-        call = buffer_callback(lambda _, results, *inputs: fill(inputs, results), types, input_output_aliases=aliases)
-        return call(*operands)
-    if settings.backend == "cpu":
-        return jax.pure_callback(functools.partial(_on_copies, validated, _host_function(validated)), types, *operands)
-    launcher = _Launcher(validated)
-    workspace = jax.ShapeDtypeStruct((math.ceil(launcher.workspace_bytes / 4),), np.uint32)
-    return buffer_callback(launcher, [*types, workspace], input_output_aliases=aliases)(*operands)[:-1]
+def _lower(platform: str, context: Any, *values: Any, names: Names, settings: Settings) -> Any:
+    operands = dict(zip(names, context.avals_in, strict=True))
+    devices = getattr(context.module_context.axis_context, "num_devices", 1)  # Inside shard_map there is no such thing.
+    is_empty = not all(math.prod(aval.shape) for aval in (*context.avals_in, *context.avals_out))
+    if devices == 1 or is_empty or (platform != "cpu" and settings.backend == "cpu"):
+
+        def function(*arrays: Any) -> Any:
+            return _xla_callback.call(platform, dict(zip(names, arrays, strict=True)), settings)
+    else:
+        call = _xla_callback.ShardCall(context.module_context, platform, operands, settings)
+        function = _partitioned(call, operands, settings)
+    return mlir.lower_fun(function)(context, *values)
 
 
-def _host_function(validated: Validated) -> Callable[..., None]:
-    compute = host_runner(validated.problem, prefer_gpu=False)
+def _partitioned(call: _xla_callback.ShardCall, operands: Arrays, settings: Settings) -> Any:
+    """`call`, with what XLA has to know to run it on each device's shard, and not on gathered arrays."""
+    results, factors = _named_results(operands, settings)
 
-    def fill(inputs: Any, results: Any) -> None:
-        views = {name: np.asarray(buffer) for name, buffer in _named(validated, inputs, results).items()}
-        if "seed" in views:
-            views["seed"] = views["seed"].view(np.int64)
-        compute(validated.views(views))
+    def on_shard(splits: _shards.Splits, *arrays: Any) -> list[Any]:
+        shard = dict(zip(operands, arrays, strict=True))
+        with jax.sharding.use_abstract_mesh(_NO_MESH):  # The caller's mesh would annotate what is already a shard.
+            if "seed" in shard and splits:
+                shard["seed"] = _shards.local_seed(shard["seed"], shard["q"], factors["q"], splits)
+            return [_shards.sum_shared(*result, factors, splits) for result in zip(results, call(shard), strict=True)]
 
-    return fill
+    def partition(mesh: Any, given: Any, _: Any) -> tuple[Any, ...]:
+        if mesh.empty:  # No array of the program has a NamedSharding, so every device does all the work.
+            mesh = jax.sharding.Mesh(given[0].sharding._device_assignment, ("devices",))
+        specs = {name: getattr(array.sharding, "spec", ()) for name, array in zip(operands, given, strict=True)}
+        splits = _shards.choose_splits(operands | results, factors, specs, mesh)
+        shardings = {name: NamedSharding(mesh, _shards.partition_spec(factors[name], splits)) for name in factors}
+        return (
+            mesh,
+            functools.partial(on_shard, splits),
+            [*map(shardings.get, results)],
+            (*map(shardings.get, operands),),
+        )
 
-
-def _named(validated: Validated, inputs: Any, results: Any) -> Arrays:
-    """The buffers in the problem's order. A cache that is written to is taken from among the results."""
-    buffers = dict(zip((name for name in validated.arrays if name not in validated.results), inputs, strict=True))
-    return buffers | dict(zip((*validated.overwritten, *validated.results), results, strict=True))
-
-
-def _on_copies(validated: Validated, fill: Callable[..., None], *inputs: Any) -> list[Any]:
-    given = dict(zip(validated.arrays, inputs, strict=False))
-    results = [np.array(given[name]) for name in validated.overwritten]
-    results += [np.empty(spec.shape, numpy_dtype(spec.dtype)) for spec in validated.results.values()]
-    fill(inputs, results)
-    return results
-
-
-class _Launcher:
-    """The callback on a GPU. It compiles when it is made, since XLA has to know the workspace's size beforehand."""
-
-    def __init__(self, validated: Validated) -> None:
-        self.validated, self.problem = validated, validated.problem
-        ordinal = jax.local_devices(backend="cuda")[0].local_hardware_id
-        self.plans = {ordinal: _gpu.plan(self.problem, _gpu.device(ordinal))}
-        self.workspace_bytes = max(self.plans[ordinal].workspace_bytes, 16)
-
-    def __call__(self, context: Any, results: list[Any], *inputs: Any) -> None:
-        ordinal = results[-1].__dlpack_device__()[1]
-        if ordinal not in self.plans:
-            self.plans[ordinal] = _gpu.plan(self.problem, _gpu.device(ordinal))
-        plan = self.plans[ordinal]
-        if plan.workspace_bytes > self.workspace_bytes:
-            raise RuntimeError(
-                f"GPU {ordinal} differs from JAX's first; choose cards of one kind with CUDA_VISIBLE_DEVICES"
-            )
-        buffers = *_named(self.validated, inputs, results[:-1]).values(), results[-1]
-        *addresses, workspace = everything = [_address(buffer) for buffer in buffers]
-        if any(address % 16 for address in everything):
-            raise RuntimeError("XLA gave cuflash a buffer that does not start on a multiple of 16 bytes")
-        plan.launch([*addresses, *self.validated.constants], workspace, context.stream)
-
-
-def _address(buffer: Any) -> int:
-    """Through DLPack, because the CUDA array interface has no bfloat16."""
-    capsule = buffer.__dlpack__()
-    tensor, _ = _capsule.open_capsule("XLA's buffer", capsule)
-    return int((tensor.data or 0) + tensor.byte_offset)
+    # With several devices, only the types of what this returns are used.
+    function = custom_partitioning(lambda *_: [jnp.zeros(result.shape, result.dtype) for result in results.values()])
+    function.def_partition(
+        partition,
+        infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
+        **_shards.sharding_rule(operands | results, factors, list(operands), list(results)),
+    )
+    return function
 
 
 _primitive.def_abstract_eval(_abstract)
 _primitive.def_impl(_eager)
 ad.primitive_jvps[_primitive] = _no_derivative
 batching.primitive_batchers[_primitive] = _batched
+prim_requires_devices_during_lowering.add(_primitive)
 for _platform in ("cpu", "cuda"):
-    mlir.register_lowering(_primitive, mlir.lower_fun(functools.partial(_lower, _platform)), platform=_platform)
+    mlir.register_lowering(_primitive, functools.partial(_lower, _platform), platform=_platform)
