@@ -29,7 +29,6 @@ NO_MEMORY = (
 _SHORTCUTS_PER_KEY = 4
 
 _guards = torch._C._dynamo.guards
-_matches = _guards.TensorGuards.check  # in type, shape, strides, dtype, device and dispatch keys
 _data_ptr, _is_nested = torch.Tensor.data_ptr, operator.attrgetter("is_nested")
 _raw_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream
@@ -107,23 +106,30 @@ def run(arrays: Arrays, settings: Settings) -> Arrays:
     # A guard would abort the process on a nested tensor.
     if math.gcd(16, *addresses) != 16 or 0 in addresses or any(map(_is_nested, tensors)):
         return ADAPTER.call(arrays, settings)
-    shortcuts = _shortcuts(settings, next(iter(tensors)).shape, *arrays)
-    for guards, call in shortcuts:
-        if all(map(_matches, guards, tensors)):
+    shortcuts = _shortcuts(settings, next(iter(tensors)).numel(), *arrays)
+    for matches, call in shortcuts:
+        if matches(*tensors):
             return call.run(arrays, addresses)
 
     ADAPTER.adopt(arrays)
     call, values = _call.prepared(ADAPTER, arrays, settings)
     if all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors):
-        shortcuts[:] = [([*map(_guard, tensors)], call), *shortcuts[: _SHORTCUTS_PER_KEY - 1]]
+        shortcuts[:] = [(_matcher(*tensors), call), *shortcuts[: _SHORTCUTS_PER_KEY - 1]]
     return call.run(arrays, values)
 
 
 @functools.lru_cache(maxsize=256)
-def _shortcuts(*key: Any) -> list[tuple[list[Any], _call.Call]]:
-    """The latest calls with this key, each with a guard per tensor."""
+def _shortcuts(*key: Any) -> list[tuple[Callable[..., bool], _call.Call]]:
+    """The latest calls with this key, each with a test for the tensors that it serves."""
     return []
 
 
-def _guard(tensor: Any) -> Any:
-    return _guards.TensorGuards(tensor, dynamic_dims_sizes=[[*tensor.shape]], dynamic_dims_strides=[[*tensor.stride()]])
+def _matcher(*tensors: Any) -> Callable[..., bool]:
+    """Whether other tensors have the type, shape, strides, dtype, device and dispatch keys of these."""
+    if len({*map(id, tensors)}) < len(tensors):  # One guard refuses to see a tensor twice.
+        matchers = [*map(_matcher, tensors)]
+        return lambda *others: all(one(other) for one, other in zip(matchers, others, strict=True))
+    sizes, strides = [[*tensor.shape] for tensor in tensors], [[*tensor.stride()] for tensor in tensors]
+    guard = _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    matches: Callable[..., bool] = guard.check
+    return matches
