@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,8 @@ def groups():
 
 
 @pytest.mark.parametrize(("name", "blocks"), groups())
-def test_examples_run(name, blocks):
+def test_examples_run(name, blocks, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     for framework in re.findall(r"^import (torch|jax|cupy|flax|transformers)\b", blocks[0], re.MULTILINE):
         pytest.importorskip(framework)
     namespace = {}
