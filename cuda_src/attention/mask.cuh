@@ -39,9 +39,8 @@ class Mask {
       hide_outside_intervals(scores, step.first_column);
     }
     if ((kHasMask || (kHasRange && kKeyRows)) && step.partial && queries_ > 0) {
-      scores.for_each([&](Real& score, int half, int slot) {
-        if (!listed(step.first_column, half, slot)) score = -infinity();
-      });
+      hide_unless<kColumns % 64 ? 4 : 8>(scores,
+                                         [&](int half, int slot) { return listed(step.first_column, half, slot); });
     }
     if (kIsPaged && step.partial) hide_keys_without_page(scores, step.first_column);
     const Interval drafted = {sequence_.offset, sequence_.offset + call_.draft_length};
@@ -69,25 +68,40 @@ class Mask {
   DEVICE void hide_by_draft(Fragment<kColumns>& scores, int first_column) const {
     const Option& draft = call_.draft_mask;
     const u32 length = call_.draft_length;
-    Either<(kColumns > 128), u64, u32> hidden[2] = {0, 0};  // a bit for each slot
+    hide_unless<1>(scores, [&](int half, int slot) {
+      const u32 key = first_column + column_of(slot) - sequence_.offset;
+      if (u32(rows_[half]) >= length || key >= length) return true;
+      return element_at<MaskElement>(
+                 draft, offset_in(draft, call_, sequence_.index, 0, rows_[half]) + key * draft.key_stride) != 0;
+    });
+  }
+
+  // Looks up `kAtOnce` slots at a time, because each load in flight takes a register.
+  template <int kAtOnce, int kColumns, class Visible>
+  static DEVICE void hide_unless(Fragment<kColumns>& scores, Visible visible) {
     UNROLL
-    for (int half = 0; half < 2; ++half) {
-      if (u32(rows_[half]) >= length) continue;
-      const auto* row = &element_at<MaskElement>(draft, offset_in(draft, call_, sequence_.index, 0, rows_[half]));
+    for (int first = 0; first < kColumns / 4; first += 32) {
+      u32 bits[2] = {0, 0};
       NO_UNROLL
-      for (int slot = kColumns / 4 - 1; slot >= 0; --slot) {
-        const u32 key = first_column + column_of(slot) - sequence_.offset;
-        hidden[half] = 2 * hidden[half] + (key < length && row[key * draft.key_stride] == 0);
+      for (int slot = min(first + 32, kColumns / 4); slot > first; slot -= kAtOnce) {
+        UNROLL
+        for (int index = 0; index < 2 * kAtOnce; ++index)
+          bits[index % 2] = 2 * bits[index % 2] + visible(index % 2, slot - 1 - index / 2);
       }
+      hide_slots(scores, first, bits);
     }
+  }
+
+  // Of the 32 slots from `first` on, those whose bit is clear. That costs one instruction a score.
+  template <int kColumns>
+  static DEVICE void hide_slots(Fragment<kColumns>& scores, int first, const u32 (&bits)[2]) {
     scores.for_each([&](Real& score, int half, int slot) {
-      if (hidden[half] >> slot & 1) score = -infinity();
+      if (slot / 32 == first / 32 && !(bits[half] & 1u << slot % 32)) score = -infinity();
     });
   }
 
   static constexpr bool kHasStart = kKeyRows || kHasWindowLeft || kHasRange;
 
-  // One bit a slot costs one instruction a score, however many sides the interval has.
   template <int kColumns>
   DEVICE void hide_outside_intervals(Fragment<kColumns>& scores, int first_column) const {
     UNROLL
@@ -100,9 +114,7 @@ class Mask {
           bits[half] &= ~slots_before(visible_[half].start - first_column - first);
         }
       }
-      scores.for_each([&](Real& score, int half, int slot) {
-        if (slot / 32 == first / 128 && !(bits[half] & 1u << slot % 32)) score = -infinity();
-      });
+      hide_slots(scores, first / 4, bits);
     }
   }
 

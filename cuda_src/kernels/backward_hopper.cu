@@ -19,18 +19,17 @@
 #include "attention/dq_sums.cuh"
 #include "attention/gradient.cuh"
 #include "attention/persistent.cuh"
+#include "ptx/grid.cuh"
 #include "tile/warpgroup.cuh"
 
 constexpr int kConsumerWarps = 8, kTileRows = 128;
 static_assert(kThreads == kWarpgroupThreads + 32 * kConsumerWarps);
-static_assert(kKeyRows || !(kSumsDv || kAddsDq));
+static_assert(kKeyRows || !(kSumsDv || kAddsDq || kReadsAhead));
+static_assert(kSumsScoring || !kOverlaps);
 
 // The warpgroups share a step's dq by queries if there are 128, and otherwise by channels.
 constexpr bool kDqByQueries = kTileColumns == 2 * kWarpgroupRows;
 static_assert(!kAddsDq || kDqByQueries || kTileColumns == kWarpgroupRows);
-
-// The exponentials run under the second product, unless that would keep slopes in registers beside the weights.
-constexpr bool kOverlaps = !kHasSoftcap && kMayOverlap;
 
 using ColumnWalk = Walk<kKeyRows, kTileRows, kTileColumns>;
 
@@ -46,7 +45,7 @@ struct Shared {
   Maybe<kAddsDq, SwizzledTile<Element, kTileRows, kTileColumns>[2]> gradients;
   Outboxes<kConsumerWarps> outboxes;
   Maybe<kAddsDq, LaneSums[kConsumerWarps][kDqColumns / 8][32]> dq;
-  ColumnStatistics<kTileColumns> statistics[kStages];
+  Maybe<kKeyRows, ColumnStatistics<kTileColumns>[kStages]> statistics;
   RingBarriers<kRowStages> row_barriers;
   RingBarriers<kStages> column_barriers;
   RingBarriers<1> dq_barriers;
@@ -155,7 +154,10 @@ class DqShare {
   DEVICE void start(Fragment<kDqColumns>& dq, const RoundedFragment<kTileColumns>& gradients,
                     const SwizzledTile<Element, kTileRows, kHeadSize>& keys) {
     auto& all_gradients = shared_.gradients[turn_ ^= 1];
-    store_shared<kTileColumns>(all_gradients, warp_ * kStripRows, gradients);
+    UNROLL
+    for (int step = 0; step < kTileColumns / 16; ++step) {
+      store_shared(all_gradients, warp_ * kStripRows, 16 * step, gradients.steps[step]);
+    }
     fence_async_proxy();
     named_barrier_wait(1, 32 * kConsumerWarps);
     start_product<kTileRows>(dq, columns_of(all_gradients, dq_query_of(warp_ / 4 * 4)),
@@ -211,47 +213,31 @@ DEVICE void sum_gradients(const HopperParams& params, Shared& shared, int warp) 
         Fragment<kTileColumns> scores, gradients;
         ring.wait_until_filled();
 
-        // The two products leave no bandwidth of shared memory, so what is needed under them is read first.
-        float early_shifts[kTileColumns / 4];
+        // The two products leave no bandwidth of shared memory, so what is needed under them is best read first.
+        float shifts[kTileColumns / 4];
         UNROLL
-        for (int slot = 0; slot < kEarlyShifts; ++slot) early_shifts[slot] = statistics.shift(slot);
-        if constexpr (kSeedsDelta)
-          gradients.for_each([&](float& seed, int, int slot) { seed = -statistics.delta(slot); });
+        for (int slot = 0; kReadsAhead && slot < kTileColumns / 4; ++slot) shifts[slot] = statistics.shift(slot);
         auto shift = [&](int half, int slot) {
-          return !kKeyRows ? of_row[half].shift : slot < kEarlyShifts ? early_shifts[slot] : statistics.shift(slot);
+          return kReadsAhead ? shifts[slot] : kKeyRows ? statistics.shift(slot) : of_row[half].shift;
         };
-        auto delta = [&](int half, int slot) {
-          return !kKeyRows ? of_row[half].delta : kSeedsDelta ? 0 : statistics.delta(slot);
-        };
+        auto delta = [&](int half, int slot) { return kKeyRows ? statistics.delta(slot) : of_row[half].delta; };
 
-        if constexpr (kSeedsDelta) pin(gradients);
         start_product<kHeadSize>(scores, rows_of(scoring_rows, first_row), rows_of(columns.scoring));
-        if constexpr (kSeedsDelta) {
-          start_product<kValueSize>(gradients, rows_of(weighing_rows, first_row), rows_of(columns.weighing), true);
-        } else if constexpr (kSumsScoring) {
+        if constexpr (kSumsScoring) {
           start_product<kValueSize>(gradients, rows_of(weighing_rows, first_row), rows_of(columns.weighing));
         }
-
-        finish_products<kSumsScoring && kOverlaps>(scores);
+        finish_products<kOverlaps>(scores);
         if constexpr (kSumsScoring && !kOverlaps) pin(gradients);
-        Fragment<kTileColumns> exact_weights = strip.weigh(scores, step, shift);
-        if constexpr (kSplits) {
-          pin(scores);
-          keep_order(step.first_column);
-          if constexpr (!kHasDropout && !kHasSoftcap) exact_weights = scores;
-          pin(exact_weights);
-        }
-        RoundedFragment<kTileColumns> weights = rounded(exact_weights), rounded_gradients;
-        if constexpr (kEarlyDv) start_adding_product(dv, weights, columns_of(columns.weighing));
+        RoundedFragment<kTileColumns> weights = rounded(strip.weigh(scores, step, shift)), rounded_gradients;
+        if constexpr (kOverlaps) finish_products<0>(gradients);
         if constexpr (kSumsScoring) {
-          if constexpr (kOverlaps) finish_products<kEarlyDv>(gradients);
           strip.differentiate(gradients, scores, step, delta);
           rounded_gradients = rounded(gradients);
         }
 
         Fragment<kDqColumns> dq;
         turns.wait();
-        if constexpr (kSumsDv && !kEarlyDv) start_adding_product(dv, weights, columns_of(columns.weighing));
+        if constexpr (kSumsDv) start_adding_product(dv, weights, columns_of(columns.weighing));
         if constexpr (kAddsDq) dq_share.start(dq, rounded_gradients, scoring_rows);
         if constexpr (kSumsScoring) start_adding_product(scoring_sum, rounded_gradients, columns_of(columns.scoring));
         turns.pass();
@@ -285,6 +271,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) backward_hopper(const 
     fence_async_proxy();
   }
   __syncthreads();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
 
   const int warp = warp_index();
   if (warp < 4) {

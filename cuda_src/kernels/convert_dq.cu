@@ -1,12 +1,15 @@
 // After a backward pass that added dq to float32 sums: scales, rounds and writes them. A warp takes a strip.
 #include "attention/dq_sums.cuh"
 #include "attention/gradient.cuh"
+#include "ptx/grid.cuh"
 
 constexpr int kColumns = kHeadSize < 128 ? kHeadSize : 128;
 
 extern "C" __global__ void __launch_bounds__(kThreads) convert_dq(const __grid_constant__ Attention call) {
-  const int ticket = blockIdx.x * (kThreads / 32) + warp_index();
-  if (ticket >= call.schedule.tickets) return;
+  wait_for_previous_kernel();
+  // Against the order of the pass before, whose last strips are still in L2.
+  const int ticket = call.schedule.tickets - 1 - int(blockIdx.x * (kThreads / 32) + warp_index());
+  if (ticket < 0) return;
   const Tile strip = locate<false, kStripRows>(call, ticket);
   if (!has_rows<false>(strip)) return;
 

@@ -105,6 +105,26 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
     };
     const Step first_step = walk.next();
     release_inputs();
+
+    // A warpgroup with no rows only keeps in step, and leaves the tensor cores to the others.
+    const int first_row = tile.first_row + warpgroup * kWarpgroupRows;
+    if (first_row + kWarpgroupRows <= 0 || first_row >= tile.sequence.queries.rows) {
+      for (bool last = false; !last; v.release()) {
+        last = !walk.more();
+        if (!last) {
+          walk.next();
+          k.wait_until_filled();
+          release_inputs();
+        }
+        turns.wait();
+        turns.pass();
+        v.wait_until_filled();
+      }
+      start_next_tile();
+      finish_products<0>(scores);
+      continue;
+    }
+
     strip.weigh<true>(scores, first_step);
     RoundedFragment<kTileKeys> weights = rounded(scores);
     Fragment<kValueSize> out = {};

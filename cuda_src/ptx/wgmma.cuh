@@ -31,11 +31,6 @@ DEVICE void wgmma_wait() {
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-// ptxas moves a wait ahead of the arithmetic that should run under it, but not across a branch, even one never taken.
-DEVICE void keep_order(int never_negative) {
-  asm volatile("{.reg .pred p; setp.lt.s32 p, %0, 0; again: @p bra again;}" ::"r"(never_negative) : "memory");
-}
-
 // A warpgroup gives registers back to the block, or waits to get more.
 template <int kRegisters>
 DEVICE void shrink_registers() {

@@ -3,10 +3,10 @@
 
 #include "ptx/types.cuh"
 
-// An absent one takes a byte, so it should not stand before a member that is aligned to many.
+// An absent one takes 16 bytes, so it should not stand before a member that is aligned to many.
 template <bool kPresent, class T>
 struct Maybe {
-  Either<kPresent, T, u8> storage;
+  Either<kPresent, T, Vector<u8, 16>> storage;
 
   DEVICE auto& operator[](int index) { return reinterpret_cast<T&>(storage)[index]; }
 };

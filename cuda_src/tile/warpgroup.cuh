@@ -44,15 +44,14 @@ DEVICE void pin(RoundedFragment<kColumns>& fragment) {
   for (int pair = 0; pair < kColumns / 4; ++pair) pin(fragment.steps[pair / 4][pair % 4]);
 }
 
-// Starts result = a b, a sum of `kDepth` terms, or result += a b if it `adds`.
+// Starts result = a b, a sum of `kDepth` terms.
 template <int kDepth, int kColumns, bool kTransposeA, int kRowsA, bool kTransposeB, int kRowsB>
 DEVICE void start_product(Fragment<kColumns>& result, SharedOperand<kTransposeA, kRowsA> a,
-                          SharedOperand<kTransposeB, kRowsB> b, bool adds = false) {
+                          SharedOperand<kTransposeB, kRowsB> b) {
   wgmma_fence();
   UNROLL
   for (int step = 0; step < kDepth / 16; ++step) {
-    Wgmma<Element, kColumns>::template from_shared<kTransposeA, kTransposeB>(result.values, a[step], b[step],
-                                                                             adds || step > 0);
+    Wgmma<Element, kColumns>::template from_shared<kTransposeA, kTransposeB>(result.values, a[step], b[step], step > 0);
   }
   wgmma_commit();
 }

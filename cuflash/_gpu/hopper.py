@@ -40,11 +40,12 @@ def forward(builder: Builder) -> None:
 def backward(builder: Builder) -> None:
     problem = builder.problem
     head_size, value_size = _sizes(problem)
-    tilings = hopper_tiling.backward(head_size, value_size, builder.features, problem.deterministic, problem.packed)
+    tilings = hopper_tiling.backward(head_size, value_size, builder.features, problem.deterministic)
     passes.prepare_backward(builder, sums_dq=tilings[0].adds_dq)
+    rows = hopper_tiling.BACKWARD_ROWS
     for tiling in tilings:
         dq_columns = hopper_tiling.dq_columns(head_size, tiling.tile_columns)
-        queries, keys = (tiling.tile_columns, 128) if tiling.key_rows else (128, tiling.tile_columns)
+        queries, keys = (tiling.tile_columns, rows) if tiling.key_rows else (rows, tiling.tile_columns)
         results = ("dk", "dv") if tiling.key_rows else ("dq",)
         _launch(
             builder,
@@ -53,7 +54,7 @@ def backward(builder: Builder) -> None:
             threads=384,
             widths={tiling.tile_columns, head_size, value_size, dq_columns},
             tile_rows={"q": queries, "dout": queries, "k": keys, "v": keys, **dict.fromkeys(results, 16)},
-            order=schedule(builder.problem, builder.device, 128, tiling.key_rows),
+            order=schedule(builder.problem, builder.device, rows, tiling.key_rows),
         )
     if tilings[0].adds_dq:
         passes.convert_dq(builder)
@@ -79,6 +80,7 @@ def _launch(
         structure=params.HopperParams,
         shared_bytes=hopper_tiling.SHARED_BYTES,
         wgmma_widths=frozenset(widths),
+        starts_early=builder.problem.backward,
     )
     launch = builder.launch(program, min(order.tickets, builder.device.multiprocessors), order)
     launch.bind_ticket_counter(launch.params.call.schedule)

@@ -7,7 +7,8 @@ from cuflash._gpu.strides import round_up
 from cuflash._problem import ITEM_BYTES
 
 SHARED_BYTES = 232448
-_TILE_BYTES = SHARED_BYTES - 3072  # the rest holds barriers, the mailbox and the columns' statistics
+BACKWARD_ROWS = 128
+_TILE_BYTES = SHARED_BYTES - 2048  # the rest goes to barriers, the mailbox and alignment
 
 
 class Forward(NamedTuple):
@@ -16,8 +17,8 @@ class Forward(NamedTuple):
     query_stages: int
     stages: int
     outbox_columns: int
-    loader_registers: int = 40
-    consumer_registers: int = 232
+    loader_registers: int
+    consumer_registers: int
 
 
 class Backward(NamedTuple):
@@ -27,54 +28,54 @@ class Backward(NamedTuple):
     sums_scoring: bool
     sums_dv: bool
     adds_dq: bool
+    overlaps: bool  # the exponentials may start before the second product has ended
+    reads_ahead: bool  # the columns' shifts wait in registers
     tile_columns: int
     row_stages: int
     stages: int
     outbox_columns: int
-    loader_registers: int = 40
-    consumer_registers: int = 232
-    early_shifts: int = 0
-    seeds_delta: bool = False
-    early_dv: bool = False
-    splits: bool = False
-    may_overlap: bool = True
+    loader_registers: int
+    consumer_registers: int
 
 
 def forward(head_size: int, value_size: int, features: Features) -> Forward:
     # Narrow heads spend as long on exponentials as on products, and a third warpgroup keeps both units busy.
-    three = max(head_size, value_size) <= 64 and _costly_options(features) == 0
+    three = max(head_size, value_size) <= 64 and _option_registers(features) == 0
     queries = 192 if three else 128
     q_bytes, key_bytes = queries * _row_bytes(head_size), _row_bytes(head_size, value_size)
     # For each key, a thread holds half a register of scores, a quarter of weights, and the bias that it loads ahead.
-    spare = 192 - value_size // 2 - 8 * _costly_options(features)
+    spare = 192 - value_size // 2 - _option_registers(features)
     per_key = 3 / 4 + features.has_bias * ITEM_BYTES[features.bias_element] / 8
-    keys = _multiple_of_16(128, spare / per_key, (_TILE_BYTES - q_bytes) / (2 * key_bytes))
+    room = _TILE_BYTES - q_bytes - queries * _row_bytes(64)
+    keys = _multiple_of_16(128, spare / per_key, room / (2 * key_bytes))
     shares = _share_out(_TILE_BYTES, q_bytes, keys * key_bytes, queries, value_size)
-    return Forward(queries, keys, *shares, *((32, 160) if three else ()))
+    registers = (32, 160) if three else (24, 240) if value_size > 192 and not _looks_up(features) else (40, 232)
+    return Forward(queries, keys, *shares, *registers)
 
 
-def backward(head_size: int, value_size: int, features: Features, deterministic: bool, packed: bool) -> list[Backward]:
+def backward(head_size: int, value_size: int, features: Features, deterministic: bool) -> list[Backward]:
     """As few launches as the registers allow, and none that adds atomically if `deterministic`."""
-    costly = _costly_options(features) + features.has_softcap
-    plain = not (costly or packed or features.has_window_left)
+    options = _option_registers(features)
 
     def launch(key_rows: bool, sums_scoring: bool, sums_dv: bool, adds_dq: bool = False) -> Backward:
-        row_bytes = 128 * _row_bytes(head_size, value_size * sums_scoring)
-        column_bytes, room = _row_bytes(head_size, value_size), _TILE_BYTES
-        # With nothing to look up, the loading warps can give 16 of their registers away.
-        roomy = plain and not adds_dq
-        # For each column, a thread holds half a register of scores, and as much of their gradients.
-        spare = (208 if roomy else 200) - 8 * costly - (head_size * sums_scoring + value_size * sums_dv) // 2
-        per_column = 1 if sums_scoring else 3 / 4
-        columns = _multiple_of_16(128, (spare - 8 * bool(costly)) / per_column, (room - row_bytes) / (2 * column_bytes))
+        row_bytes = BACKWARD_ROWS * _row_bytes(head_size, value_size * sums_scoring)
+        column_bytes, room = _row_bytes(head_size, value_size) + 8 * key_rows, _TILE_BYTES
+        # For each column, a thread holds half a register of scores, and as much of their gradients and of the bias.
+        spare = (200 if options else 208) - options - (head_size * sums_scoring + value_size * sums_dv) // 2
+        per_column = (1 if sums_scoring else 3 / 4) + features.has_bias / 2
+        columns = _multiple_of_16(128, spare / per_column, (room - row_bytes) / (2 * column_bytes))
         if adds_dq:
-            columns = 128 if columns == 128 and head_size <= 64 else 64
-            room -= 2 * 128 * _row_bytes(columns) + 128 * 4 * dq_columns(head_size, columns)
-        shares = _share_out(room, row_bytes, columns * column_bytes, 128, max(head_size, value_size))
-        return Backward(key_rows, sums_scoring, sums_dv, adds_dq, columns, *shares, *((24, 240) if roomy else ()))
+            columns = 128 if max(head_size, value_size) <= 64 and not options else 64
+            room -= BACKWARD_ROWS * (2 * _row_bytes(columns) + 4 * dq_columns(head_size, columns))
+        overlaps = sums_scoring and spare > columns and not features.has_softcap
+        reads_ahead = key_rows and not adds_dq and spare >= columns * (per_column + 1 / 4)
+        shares = _share_out(room, row_bytes, columns * column_bytes, BACKWARD_ROWS, max(head_size, value_size))
 
-    sums = (head_size + value_size) // 2 + 8 * costly
-    if max(head_size, value_size) <= 128 and sums <= 136 and not deterministic:
+        registers = (40, 232) if _looks_up(features) or (adds_dq and not features.has_softcap) else (24, 240)
+        return Backward(key_rows, sums_scoring, sums_dv, adds_dq, overlaps, reads_ahead, columns, *shares, *registers)
+
+    sums = (head_size + value_size) // 2 + options
+    if max(head_size, value_size) <= 128 and sums <= 136 and options <= 32 and not deterministic:
         return [launch(True, True, True, adds_dq=True)]
     dq = launch(False, True, False)
     if sums <= 160:
@@ -89,9 +90,15 @@ def dq_columns(head_size: int, tile_columns: int) -> int:
     return 64 if head_size > 64 else 32
 
 
-def _costly_options(features: Features) -> int:
-    """How many options keep registers of their own through the main loop, about eight each."""
-    return sum((features.has_bias, features.has_mask, features.has_dropout, features.has_alibi, features.has_range))
+def _option_registers(features: Features) -> int:
+    """About how many registers the options keep through the main loop."""
+    scores = features.has_bias + features.has_alibi + features.has_softcap + features.has_dropout
+    return 8 * (scores + features.has_mask + features.has_range)
+
+
+def _looks_up(features: Features) -> bool:
+    """Whether the loading warps search memory for their tiles, which takes them more than 24 registers."""
+    return features.has_mask or features.has_range or features.is_cached
 
 
 def _row_bytes(*sizes: int) -> int:
@@ -105,10 +112,10 @@ def _multiple_of_16(*limits: float) -> int:
 def _share_out(room: int, owned_bytes: int, streamed_bytes: int, rows: int, result_size: int) -> tuple[int, int, int]:
     """The stages of the owned and of the streamed tiles, and the width of the outboxes.
 
-    Two streamed stages are a must. Then come a second owned stage, the outboxes, and a third streamed stage.
+    Two streamed stages are a must. Then come the outboxes, a second owned stage, and a third streamed stage.
     """
     room -= owned_bytes + 2 * streamed_bytes
+    outbox = min(round_up(result_size, 64), 128, room // (rows * _row_bytes(64)) * 64)
+    room -= rows * _row_bytes(outbox)
     owned = 2 if owned_bytes <= room else 1
-    room -= (owned - 1) * owned_bytes
-    outbox = min(round_up(result_size, 64), 128, room // (rows * 128) * 64)
-    return owned, 3 if streamed_bytes <= room - rows * 2 * outbox else 2, outbox
+    return owned, 3 if streamed_bytes <= room - (owned - 1) * owned_bytes else 2, outbox

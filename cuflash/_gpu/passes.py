@@ -52,7 +52,7 @@ def prepare_backward(builder: Builder, sums_dq: bool) -> None:
 
 
 def convert_dq(builder: Builder) -> None:
-    _launch_on_strips(builder, "convert_dq")
+    _launch_on_strips(builder, "convert_dq", starts_early=True)
 
 
 def sink_gradient(builder: Builder) -> None:
@@ -60,7 +60,7 @@ def sink_gradient(builder: Builder) -> None:
     builder.launch(program, builder.problem.q_heads)
 
 
-def _launch_on_strips(builder: Builder, name: str) -> None:
+def _launch_on_strips(builder: Builder, name: str, starts_early: bool = False) -> None:
     strips = strip_schedule(builder.problem)
-    program = builder.program(name, {}, 32 * _WARPS, sees_scores=False)
+    program = builder.program(name, {}, 32 * _WARPS, sees_scores=False, starts_early=starts_early)
     builder.launch(program, ceil_div(strips.tickets, _WARPS), strips)

@@ -40,7 +40,6 @@ DEVICE void grow_registers() {
   shrink_registers<kRegisters>();
 }
 
-DEVICE void keep_order(int) {}
 DEVICE bool elect_one() {
   emulator::collective("elect_one");
   return lane_index() == 0;

@@ -1,0 +1,102 @@
+"""NVRTC builds the kernels for every card with no GPU. A spill, local memory or a remark from ptxas is a failure."""
+
+import functools
+import itertools
+
+import offline
+import pytest
+from offline import problem
+
+from cuflash._gpu import hopper_tiling
+from cuflash._gpu.features import Features
+
+pytest.importorskip("cupy")
+
+OPTIONS = {
+    "packed": {"given": ("cu_seqlens_q", "cu_seqlens_k")},
+    "window": {"window": (100, 0)},
+    "key_range": {"given": ("range_start", "range_stop")},
+    "mask": {"given": ("mask",)},
+    "bias": {"given": ("bias", "dbias")},
+    "alibi_and_sinks": {"given": ("alibi_slopes", "sinks", "dsinks")},
+    "softcap": {"softcap": 30.0},
+    "dropout": {"given": ("seed",), "dropout": 0.1},
+    "deterministic": {"deterministic": True},
+}
+
+passes = pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+
+
+@functools.cache
+def complaints_about(source, architecture):
+    return offline.complaints(offline.compiler.build(source, offline.compiler.target(architecture)).report)
+
+
+def assert_clean(problem, architecture=90):
+    programs = offline.programs(problem, architecture)
+    assert programs
+    found = {(program.name, line) for program in programs for line in complaints_about(program.source(), architecture)}
+    assert not found
+
+
+@passes
+@pytest.mark.parametrize("sizes", [(64, 64), (80, 80), (128, 128), (192, 128), (256, 256)], ids=str)
+def test_hopper_head_sizes(sizes, backward):
+    assert_clean(problem(*sizes, backward=backward, backend="hopper"))
+
+
+@passes
+@pytest.mark.parametrize("option", OPTIONS)
+def test_hopper_options(option, backward):
+    assert_clean(problem(128, backward=backward, backend="hopper", **OPTIONS[option]))
+
+
+@passes
+def test_hopper_with_every_option(backward):
+    given = ("range_start", "mask", "bias", "alibi_slopes", "seed")
+    assert_clean(problem(64, None, "float16", backward, given, window=(9, 9), softcap=9.0, dropout=0.1))
+
+
+@passes
+@pytest.mark.parametrize("architecture", offline.SHARED_BYTES)
+def test_portable_on_every_card(architecture, backward):
+    assert_clean(problem(128, None, "float16", backward, backend="portable"), architecture)
+
+
+@passes
+@pytest.mark.parametrize(
+    ("dtype", "size", "architecture"),
+    [
+        ("bfloat16", 64, 80),
+        ("bfloat16", 256, 86),
+        ("bfloat16", 64, 75),
+        ("float32", 64, 90),
+        ("float64", 64, 90),
+        ("float16", 512, 90),
+    ],
+)
+def test_portable_dtypes_and_head_sizes(dtype, size, architecture, backward):
+    assert_clean(problem(size, None, dtype, backward, backend="portable"), architecture)
+
+
+@pytest.mark.parametrize("architecture", offline.SHARED_BYTES)
+def test_decode_on_every_card(architecture):
+    assert_clean(offline.decode_problem(128, dtype="float16", page_size=16), architecture)
+
+
+def test_a_spill_and_a_serialised_product_are_noticed(monkeypatch):
+    (tiling,) = hopper_tiling.backward(128, 128, Features(), deterministic=False)
+    monkeypatch.setattr(hopper_tiling, "backward", lambda *_: [tiling._replace(consumer_registers=176)])
+    _, program, _ = offline.programs(problem(128, backward=True))
+    found = " ".join(complaints_about(program.source(), 90))
+    assert "spill" in found
+    assert "serialized" in found
+
+
+def test_every_hopper_tiling_has_its_stages():
+    busy = Features(has_range=True, has_mask=True, has_bias=True, bias_element="float64", has_dropout=True)
+    sizes = range(16, 257, 16)
+    for head_size, value_size, features, deterministic in itertools.product(sizes, sizes, [Features(), busy], [0, 1]):
+        launches = hopper_tiling.backward(head_size, value_size, features, deterministic)
+        for tiling in (hopper_tiling.forward(head_size, value_size, features), *launches):
+            assert tiling.outbox_columns in (0, 64, 128), (head_size, value_size, tiling)
