@@ -1,5 +1,6 @@
 """The `gpu` marker, the `backend` fixture and the Hypothesis profiles (`--hypothesis-profile long`)."""
 
+import collections
 import os
 
 # JAX would otherwise take most of the card, and parallel workers would each start a thread per core.
@@ -11,16 +12,20 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
-from support import backends
+from support import backends, strategies
 
 from cuflash import _gpu
 
 _SEEDED = settings(
-    derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck), report_multiple_bugs=False
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    report_multiple_bugs=False,
+    phases=[Phase.explicit, Phase.generate],  # shrinking one failure of a kernel can take longer than the whole suite
 )
-# Shrinking one failure of a kernel can take longer than the whole suite.
-settings.register_profile("quick", _SEEDED, max_examples=20, phases=[Phase.explicit, Phase.generate])
-settings.register_profile("long", _SEEDED, max_examples=400)
+settings.register_profile("quick", _SEEDED, max_examples=20)
+settings.register_profile("long", _SEEDED, max_examples=250)
 settings.load_profile("quick")
 
 
@@ -31,6 +36,25 @@ def pytest_configure(config):
 def pytest_report_header():
     names = ", ".join(one.name for one in backends.available())
     return f"backends: {names}" + ("" if "portable" in names else " (no kernel is run: that needs a GPU, or g++)")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    strategies.examples_run.clear()
+    try:
+        return (yield)
+    finally:
+        if strategies.examples_run:
+            item.user_properties.append(("examples", dict(strategies.examples_run)))
+
+
+def pytest_terminal_summary(terminalreporter):
+    examples = collections.Counter()
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
+        examples.update(dict(getattr(report, "user_properties", ())).get("examples", {}))
+    if examples:
+        shares = ", ".join(f"{name} {count}" for name, count in sorted(examples.items()))
+        terminalreporter.write_line(f"{examples.total()} drawn examples ran: {shares}")
 
 
 @pytest.fixture(

@@ -6,18 +6,9 @@ import pytest
 from hypothesis import stateful
 from hypothesis import strategies as st
 from support.accuracy import Truth
-from support.cache_cases import CacheCase, cache_cases, empty_caches
+from support.cache_cases import CacheCase, empty_caches
 from support.cache_truth import FP8, check_append
-from support.cases import for_all
-from support.variants import CACHE_POOL, FP8_CACHE, MIXED, ODD_CACHE, dtype_named
-
-
-@pytest.mark.parametrize("variant", CACHE_POOL)
-def test_drawn_cases(backend, variant):
-    @for_all(backend, variant, share=0.4, strategy=cache_cases)
-    def _(case):
-        *arrays, options = case.append()
-        check_append(backend, *arrays, **options)
+from support.variants import FP8_CACHE, MIXED, ODD_CACHE, dtype_named
 
 
 @pytest.mark.parametrize("variant", [ODD_CACHE, MIXED])

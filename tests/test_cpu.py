@@ -6,8 +6,8 @@ from unittest import mock
 import numpy as np
 import pytest
 from support.accuracy import check
-from support.backends import CPU
-from support.cases import for_all
+from support.backends import CPU, unchecked
+from support.strategies import for_all
 from support.variants import ALL_DENSE, ALL_PACKED, variant
 
 from cuflash._cpu import blocks, tiles
@@ -54,7 +54,7 @@ def test_the_tiling_does_not_matter(variant, monkeypatch):
     @for_all(CPU, variant, share=0.5)
     def _(case):
         *arrays, options = case.build()
-        check(CPU, *arrays, normal=case.values == "normal", **options)
+        check(unchecked(CPU), *arrays, normal=case.normal, **options)
 
 
 @pytest.mark.filterwarnings("error")

@@ -5,9 +5,8 @@ import itertools
 import numpy as np
 import pytest
 from support.accuracy import assert_same_bits
-from support.cache_cases import CACHE_STORAGES, CacheCase, cache_cases
+from support.cache_cases import CACHE_STORAGES, CacheCase
 from support.cache_truth import FP8, check_decode
-from support.cases import for_all
 from support.storage import poisoned
 from support.variants import (
     ALL_PAGED,
@@ -31,13 +30,6 @@ def run(backend, *arrays, **options):
 
 
 @pytest.mark.parametrize("variant", CACHE_POOL)
-def test_drawn_cases(backend, variant):
-    @for_all(backend, variant, share=0.5, strategy=cache_cases)
-    def _(case):
-        check_case(backend, case)
-
-
-@pytest.mark.parametrize("variant", CACHE_POOL)
 def test_one_token_on_a_ragged_batch(backend, variant):
     check_case(backend, CacheCase(variant, (1,) * 5, (1100, 1, 0, 257, 64)))
 
@@ -48,6 +40,13 @@ def test_long_prompt_chunks(backend, variant):
         ((1, 290, 0, 1, 140, 3), (400, 450, 9, 1, 140, 77)) if "packed" in variant else ((270,) * 2, (270, 401))
     )
     check_case(backend, CacheCase(variant, counts, lengths, kv_heads=1, group=2, seed=1))
+
+
+@pytest.mark.parametrize("variant", [PAGED])
+@pytest.mark.parametrize("num_splits", [None, 3])
+def test_cut_keys_when_each_tile_of_rows_has_a_window_of_its_own(backend, variant, num_splits):
+    case = CacheCase(variant, (30,), (1500,), kv_heads=1, group=8)
+    check_case(backend, case, window=(700, None), num_splits=num_splits)
 
 
 @pytest.mark.parametrize("variant", [PAGED])

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support import backends
 from support.accuracy import Truth, assert_same_bits, check
-from support.cases import for_all
+from support.backends import unchecked
+from support.strategies import for_all
 from support.variants import (
     ALL_DENSE,
     ALL_PACKED,
@@ -142,7 +142,7 @@ def test_nan_in_the_padding_gives_the_bits_of_zeros(backend, variant):
         *arrays, options = case.build()
         dirty = [None if x is None else x.copy() for x in arrays]
         clean = [None if x is None else np.where(np.isnan(x), np.zeros_like(x), x) for x in dirty]
-        assert_same_bits(backend.results(*dirty, **options), backend.results(*clean, **options))
+        assert_same_bits(*(unchecked(backend).results(*given, **options) for given in (dirty, clean)))
 
 
 @pytest.mark.parametrize("variant", [PADDED])
@@ -171,11 +171,6 @@ def test_rows_outside_the_packed_offsets_are_zero(backend, variant, total, first
     found = check(backend, *arrays, **variant.neutral(*arrays[:2], cu_seqlens_q=edges, cu_seqlens_k=edges))
     assert not any(found[name][outside].any() for name in ("out", "dq", "dk", "dv"))
     assert (found["lse"][:, outside] == -np.inf).all()
-
-
-def unchecked(backend):
-    """The public functions refuse bad lengths that the host can read, so the CPU backend gets them directly."""
-    return backends.Direct("cpu", "cpu") if backend is backends.CPU else backend
 
 
 @pytest.mark.parametrize("variant", [PADDED])

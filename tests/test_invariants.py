@@ -5,13 +5,16 @@ import dataclasses
 import numpy as np
 import pytest
 from support.accuracy import Truth, assert_same_bits
-from support.cases import Case, for_all
+from support.cases import Case
+from support.strategies import for_all
 from support.variants import ALL_DENSE, ALL_PACKED, CAUSAL, DOUBLE, FULL, MASKED, SINGLE
 
 
 def batched(case):
     """The case's arrays as (..., length, heads, channels), with normal random values."""
-    return dataclasses.replace(case, batch=case.batch or (1,), layout="bshd", values="normal").build()
+    storages = tuple(storage.replace("repeated", "compact") for storage in case.storages)
+    plain = {"layout": "bshd", "values": "normal", "storages": storages, "placement": "device"}
+    return dataclasses.replace(case, batch=case.batch or (1,), **plain).build()
 
 
 @pytest.mark.parametrize("variant", [FULL, DOUBLE])
@@ -53,7 +56,7 @@ def test_a_causal_prefix_ignores_what_follows(backend, variant, prefix):
 def test_the_forward_pass_repeats_bit_for_bit(backend, variant):
     @for_all(backend, variant, share=0.25)
     def _(case):
-        q, k, v, _, _, options = case.build()
+        q, k, v, _, _, options = dataclasses.replace(case, placement="device").build()
         first = backend.results(q, k, v, **options)
         assert_same_bits(first, backend.results(q, k, v, **options))
         assert_same_bits({"out": first["out"]}, {"out": backend.attention(q, k, v, **options)})

@@ -5,21 +5,14 @@ import itertools
 import numpy as np
 import pytest
 from support.accuracy import check
-from support.cases import Case, for_all
+from support.cases import Case
 from support.variants import ALL_DENSE, ALL_PACKED, CORE, FEATURES, OPTIONS, PLAIN, WIDE
 
 
 def check_case(backend, case):
     *arrays, options = case.build()
-    found = check(backend, *arrays, normal=case.values == "normal", **options)
+    found = check(backend, *arrays, normal=case.normal, **options)
     assert not [name for name, x in found.items() if np.isnan(x).any()], "the reference has these NaN too"
-
-
-@pytest.mark.parametrize("variant", CORE + WIDE)
-def test_drawn_cases(backend, variant):
-    @for_all(backend, variant)
-    def _(case):
-        check_case(backend, case)
 
 
 @pytest.mark.parametrize("variant", CORE + WIDE)

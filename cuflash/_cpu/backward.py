@@ -27,7 +27,7 @@ def _differentiate(block: Block, dbias: Array | None, dsinks: Array) -> None:
     k, v = keys.load(arrays["k"], dtype), keys.load(arrays["v"], dtype)
     dk, dv = np.zeros_like(k), np.zeros_like(v)
     for queries in block.queries():
-        q, dout = queries.load(arrays["q"], dtype) * scale, queries.load(arrays["dout"], dtype)
+        q, dout = queries.load(arrays["q"], dtype), queries.load(arrays["dout"], dtype)
         lse = queries.load(as_channel(arrays["lse"]), dtype)
         delta = (dout * queries.load(arrays["out"], dtype)).sum(-1, keepdims=True)
         if "dlse" in arrays:
@@ -55,7 +55,7 @@ def _differentiate(block: Block, dbias: Array | None, dsinks: Array) -> None:
             dk[:, :, tile.keys] += block.grouped(dscores).swapaxes(-1, -2) @ block.grouped(q)
             dv[:, :, tile.keys] += block.grouped(kept).swapaxes(-1, -2) @ block.grouped(dout)
         queries.store(arrays["dq"], dq * scale)
-    keys.store(arrays["dk"], dk)
+    keys.store(arrays["dk"], dk * scale)
     keys.store(arrays["dv"], dv)
 
 

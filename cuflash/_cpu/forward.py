@@ -28,7 +28,7 @@ def forward(call: Call) -> None:
 
 def _attend(block: Block, queries: Rows, k: Array, v: Array) -> tuple[Array, Array]:
     call = block.call
-    q = queries.load(call.arrays["q"], call.dtype) * float(call.problem.scale)
+    q = queries.load(call.arrays["q"], call.dtype)
     out = np.zeros((*q.shape[:-1], v.shape[-1]), call.dtype)
     # A sink is a first key whose value is zero.
     row_max = np.broadcast_to(sinks(block), (*q.shape[:-1], 1))

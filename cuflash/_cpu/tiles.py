@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     keep: Array | None  # dropout's factor on each weight
 
 
-def tiles(block: Block, queries: Rows, scaled_q: Array, k: Array) -> Iterator[Tile]:
+def tiles(block: Block, queries: Rows, q: Array, k: Array) -> Iterator[Tile]:
     """The tiles in which one of `queries` sees a key."""
     call = block.call
     positions = np.arange(queries.span.start, queries.span.stop) + call.q_offsets[block.sequences, None]
@@ -38,7 +38,9 @@ def tiles(block: Block, queries: Rows, scaled_q: Array, k: Array) -> Iterator[Ti
         hidden = _hidden(start, stop, keys, mask, bias)
         if hidden.all():
             continue
-        scores = block.product(scaled_q, k[:, :, keys].swapaxes(-1, -2))
+        scores = block.product(q, k[:, :, keys].swapaxes(-1, -2))
+        # Not before: products of 16-bit numbers are exact, so equal keys tie however large their scores are.
+        scores *= float(call.problem.scale)
         softcap_slope = _softcap(scores, call.problem.softcap, call.problem.backward)
         if bias is not None:
             scores += bias.astype(call.dtype, copy=False)

@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from cuflash import _gpu
 from cuflash._gpu import compiler
 from cuflash._gpu.source import SOURCES
 
@@ -36,7 +37,8 @@ class EmulatorError(Exception):
 
 
 def available():
-    return shutil.which(COMPILER) is not None
+    """Beside a GPU the emulator runs only with CUFLASH_EMULATOR=1."""
+    return shutil.which(COMPILER) is not None and (os.environ.get("CUFLASH_EMULATOR") == "1" or not _gpu.usable())
 
 
 @functools.cache

@@ -160,12 +160,13 @@ def unchecked(backend):
 
 @functools.cache
 def available():
+    on_host = [CPU, Emulated("hopper"), Emulated("portable")] if emulator.available() else [CPU]
     if not _gpu.usable():
-        return [CPU, Emulated("hopper"), Emulated("portable")] if emulator.available() else [CPU]
+        return on_host
     card = _gpu.device(0)
     families = ["hopper", "portable"] if card.architecture == 90 else ["portable"]
     older = [number for number, size in OLDER_CARDS.items() if number < card.architecture and size <= card.shared_bytes]
-    return [CPU, *(CuPyBackend(family, family) for family in families), *map(OlderCard, older)]
+    return [*on_host, *(CuPyBackend(family, family) for family in families), *map(OlderCard, older)]
 
 
 def to_cupy(value):
@@ -180,8 +181,12 @@ def to_cupy(value):
         return cupy.empty(value.shape, value.dtype)
     low, high = _values.extent(_spec(value))
     address = value.ctypes.data + low
-    memory = _allocate_poisoned(high - low + 512) + address % 256
-    memory.copy_from_host(ctypes.c_void_p(address), high - low)
+    # One copy that does not wait: many processes share the card, and each wait is for a turn on it.
+    padded = np.full(high - low + 512, 0xFF, np.uint8)
+    ctypes.memmove(padded.ctypes.data + address % 256, address, high - low)
+    memory = cupy.cuda.alloc(padded.size)
+    memory.copy_from_host_async(padded.ctypes.data, padded.size)  # pageable memory has been read when this returns
+    memory = memory + address % 256
     return cupy.ndarray(value.shape, value.dtype, memory + -low, value.strides)
 
 
@@ -212,7 +217,7 @@ def _allocate_poisoned(size):
     import cupy
 
     memory = cupy.get_default_memory_pool().malloc(size)
-    memory.memset(0xFF, size)
+    memory.memset_async(0xFF, size)
     return memory
 
 

@@ -1,12 +1,12 @@
-"""Calls of `decode` and `append`, written down or drawn. Whatever a call must not look at is NaN."""
+"""Calls of `decode` and `append`, in outline. Whatever a call must not look at is NaN."""
 
 import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
-from hypothesis import strategies as st
 
 from support.cache_truth import FP8
+from support.cases import shaped
 from support.storage import poisoned, stored
 from support.variants import Variant, dtype_named
 
@@ -24,7 +24,10 @@ class CacheCase:
     layout: str = "bshd"
     storage: str = "compact"  # of the caches
     token_storage: str = "compact"
+    values: str = "normal"  # see `shaped`
     on_host: bool = False  # small options are lists
+    table_dtype: str = "int32"
+    stray_pages: bool = False  # some page numbers lie outside the pool
     num_splits: int | None = None
     seed: int = 0
 
@@ -40,7 +43,7 @@ class CacheCase:
             0 if left is None else max(n - count - left, 0) for n, count in zip(self.lengths, self.counts, strict=True)
         ]
         caches = self._caches(rng, options, firsts, self.lengths, unused)
-        q = self._tokens(rng, self.kv_heads * self.group, variant.head_size)
+        q = self._tokens(rng, "q", self.kv_heads * self.group, variant.head_size)
         return q, *caches, self._small(rng, self.lengths), self._placed(rng, options)
 
     def append(self):
@@ -49,7 +52,7 @@ class CacheCase:
         options = self._shared_options(rng, "cu_seqlens")
         start = np.maximum(np.subtract(self.lengths, self.counts), 0)
         caches = self._caches(rng, options, 0 * start, start, np.nan)
-        k, v = (self._tokens(rng, self.kv_heads, size) for size in (variant.head_size, variant.value_size))
+        k, v = (self._tokens(rng, "v", self.kv_heads, size) for size in (variant.head_size, variant.value_size))
         return *caches, k, v, self._small(rng, start), self._placed(rng, options)
 
     @property
@@ -115,20 +118,24 @@ class CacheCase:
         table = np.arange(len(stops))[:, None] if table is None else table
         dtype = FP8 if "fp8" in variant else dtype_named(variant.dtype)
         caches = empty_caches(shape, self.kv_heads, variant, dtype, self.layout, self.storage)
-        for cache, scale in zip(caches, ("k_scale", "v_scale"), strict=True):
+        for cache, role in zip(caches, "kv", strict=True):
+            scale = np.reshape(options.get(f"{role}_scale", 1), (-1, 1))
             view = cache.swapaxes(1, 2) if self.layout == "bhsd" else cache
             view[...] = unused
             for pages, first, stop in zip(table, firsts, stops, strict=True):
                 slots = np.arange(first - first % shape[1], stop)
                 values = rng.standard_normal((len(slots), *view.shape[2:]), np.float32)
-                view[pages[slots // shape[1]], slots % shape[1]] = values / np.reshape(options.get(scale, 1), (-1, 1))
+                values = shaped(values, self.values, role, rng, variant.dtype) / scale
+                view[pages[slots // shape[1]], slots % shape[1]] = values.clip(-448, 448) if dtype == FP8 else values
+        if self.stray_pages and "paged" in variant:
+            strays = [-1, shape[0], np.iinfo(self.table_dtype).min, np.iinfo(self.table_dtype).max // 2 + 1]
+            table[...] = np.where(rng.random(table.shape) < 0.2, rng.choice(strays, table.shape), table)
         # CuPy has no fp8.
         return [cache.view(np.uint8) for cache in caches] if dtype == FP8 else caches
 
-    def _tokens(self, rng, heads, size):
-        values = rng.standard_normal((*self._row_shape, heads, size), np.float32).astype(
-            dtype_named(self.variant.dtype)
-        )
+    def _tokens(self, rng, role, heads, size):
+        values = rng.standard_normal((*self._row_shape, heads, size), np.float32)
+        values = shaped(values, self.values, role, rng, self.variant.dtype).astype(dtype_named(self.variant.dtype))
         if "packed" in self.variant:
             values[-2:] = np.nan
         return stored(
@@ -143,7 +150,10 @@ class CacheCase:
 
     def _placed(self, rng, options):
         small = ("cu_seqlens_q", "cu_seqlens", "block_table", "positions", "k_scale", "v_scale", "sinks")
-        return {name: self._small(rng, value) if name in small else value for name, value in options.items()}
+        placed = {name: self._small(rng, value) if name in small else value for name, value in options.items()}
+        if isinstance(placed.get("block_table"), np.ndarray):
+            placed["block_table"] = options["block_table"].astype(self.table_dtype)
+        return placed
 
 
 def empty_caches(slots, heads, variant, dtype, layout="bshd", storage="compact"):
@@ -159,32 +169,3 @@ def empty_caches(slots, heads, variant, dtype, layout="bshd", storage="compact")
     for cache in caches:
         cache.flags.writeable = True
     return caches
-
-
-@st.composite
-def cache_cases(draw, variant):
-    """Hypothesis favours small numbers, so the sizes come from a generator that it only seeds."""
-    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
-
-    def one_of(*choices):
-        return choices[rng.integers(len(choices))]
-
-    sequences, group = one_of(1, 2, 3, 5), one_of(1, 1, 4, 4, 6, 8, 13, 32)
-    counts = [one_of(1, 1, 1, 2, 3, 5, 8, 17)] * sequences
-    if "packed" in variant:
-        counts = [one_of(0, 1, 1, 1, 2, 7, 150 // group) for _ in counts]
-    before = [one_of(-1, 0, 1, 15, 63, 64, 127, 128, 255, 256, *rng.integers(0, 700, 8).tolist()) for _ in counts]
-    return CacheCase(
-        variant,
-        tuple(counts),
-        tuple(max(count + earlier, 0) for count, earlier in zip(counts, before, strict=True)),
-        kv_heads=one_of(1, 2, 3) if group < 13 else 1,
-        group=group,
-        page_size=one_of(1, 2, 3, 7, 16, 16, 48, 64, 256),
-        layout=one_of("bshd", "bhsd"),
-        storage=one_of("compact", "compact", *CACHE_STORAGES),
-        token_storage=one_of("compact", "compact", "fused", "transposed", "shifted", "spaced"),
-        on_host=one_of(False, False, False, True),
-        num_splits=one_of(None, None, None, 1, 2, 5),
-        seed=int(rng.integers(2**32)),
-    )

@@ -99,7 +99,8 @@ def merged(outs, lses, layout="bshd"):
     """In float64: out, lse, and the sum for out over absolute values."""
     lses = np.stack([lse.astype(np.float64) for lse in lses])
     lse = np.logaddexp.reduce(lses)
-    weights = np.exp(lses - np.where(np.isinf(lse), 0, lse))
+    weights = np.exp(lses - np.where(np.isinf(lse), 0, lses.max(0)))  # lse's own rounding would show where it is large
+    weights /= np.maximum(weights.sum(0), 1)
     if layout == "bshd" or outs[0].ndim <= 3:
         weights = weights.swapaxes(-1, -2)
     weights = weights.reshape(len(outs), *outs[0].shape[:-1], 1)

@@ -1,22 +1,14 @@
-"""Hypothesis draws a `Case`, the outline of a call; its seed fills in the arrays and the options' values."""
+"""A `Case` is the outline of a call of `attention`; its seed fills in the arrays and the options' values."""
 
 import math
-import zlib
 from dataclasses import dataclass
 
-import hypothesis
+import ml_dtypes
 import numpy as np
-from hypothesis import strategies as st
 
 from cuflash import reference
 from support.storage import STORAGES, stored
 from support.variants import Variant, dtype_named
-
-_MULTIPLICATIONS = 3e7  # in q @ k, at most
-# Every tile size in use, and one more or less.
-_EDGES = [size + step for size in (16, 64, 128, 192, 256, 384, 512) for step in (-1, 0, 1)]
-_lengths = st.sampled_from([*range(1, 300), *range(300, 640, 2), *_EDGES * 8, *[0, 1, 1, 2, 3, 4, 8] * 8])
-_storages = st.sampled_from(("compact",) * 3 + STORAGES)
 
 
 @dataclass(frozen=True)
@@ -29,15 +21,19 @@ class Case:
     group: int = 2
     missing_channels: int = 0  # fewer than 16 leave the kernel the same
     layout: str = "bshd"
-    storages: tuple = ("compact",) * 4  # of q, k, v and dout
-    values: str = "normal"
+    storages: tuple = ("compact",) * 4  # of q, k, v and dout; "repeated" has a stride of 0
+    values: str = "normal"  # see `shaped`
     scale: float | None = None  # in units of the default; negated if the variant is reversed
     sparse: bool = False  # the options may hide nearly everything
     q_offset: bool = False
     sinks: bool = False
-    dlse: bool = False
-    on_host: bool = False  # small options come as Python numbers and lists
+    dlse: bool | str = False  # "alone": and dout is 0
+    placement: str = "device"  # of small options; "host": Python numbers and lists; "wild": see `_made_wild`
     seed: int = 0
+
+    @property
+    def normal(self):
+        return self.values == "normal" and "repeated" not in self.storages
 
     def build(self):
         """q, k, v, dout, dlse and the options. Padding holds NaN."""
@@ -54,76 +50,61 @@ class Case:
 
         arrays = []
         sizes = (variant.head_size, variant.head_size, variant.value_size, variant.value_size)
-        for real, size, storage in zip((real_q, real_k, real_k, real_q), sizes, self.storages, strict=True):
+        reals = (real_q, real_k, real_k, real_q)
+        for role, real, size, storage in zip(("q", "k", "v", "dout"), reals, sizes, self.storages, strict=True):
             size -= self.missing_channels * (size % 16 == 0)
             x = rng.standard_normal((*real.shape, heads if real is real_q else self.kv_heads, size))
-            x = {"normal": x, "large": 4 * x, "offset": x + 2 * rng.standard_normal(size)}[self.values]
+            x = shaped(x, self.values, role, rng, variant.dtype) * (role != "dout" or self.dlse != "alone")
             x[~real] = np.nan
+            storage = "compact" if storage == "repeated" and not real.all() else storage
             x = x if packed else x[:, 0] if not batch else x.swapaxes(-2, -3) if self.layout == "bhsd" else x
             arrays.append(stored(x.astype(dtype_named(variant.dtype)), storage, shift=int(rng.integers(1, 4))))
 
         dlse = np.where(real_q[..., None, :], rng.standard_normal((*batch, heads, q_length)), np.nan)
         dlse = stored(dlse.astype(np.float64 if variant.dtype == "float64" else np.float32), rng.choice(STORAGES))
-        if self.on_host:
+        if self.placement == "wild":
+            options = _made_wild(options, rng, q_length, kv_length)
+        if self.placement == "host" and 0 not in self.batch:  # an empty list has no shape
             small = ("q_offset", "q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", "alibi_slopes", "seed")
             options |= {name: options[name].tolist() for name in small if name in options}
+        if self.values == "huge":  # beyond the |lse| up to which gradients are accurate
+            return *arrays[:3], None, None, options | {"layout": self.layout}
         return *arrays, dlse if self.dlse else None, options | {"layout": self.layout}
 
 
-@st.composite
-def cases(draw, variant):
-    """Cases of `variant`, with fewer heads and sequences the longer they are."""
-    q_length = draw(_lengths)
-    kv_length = draw(st.one_of(_lengths, st.just(q_length)))
-    batch = draw(st.sampled_from([(2,), (1,), (3,), (5,), (2, 2), (1, 3), (2, 1, 2), ()]))
-    kv_heads, group = draw(st.integers(1, 3)), draw(st.sampled_from([1, 1, 2, 3, 4, 6, 7, 16]))
-    if batch == ():
-        kv_heads = group = 1
-
-    def too_large():
-        # The reference takes all packed queries against all packed keys.
-        sequences = math.prod(batch) ** (1.5 if "packed" in variant else 1)
-        scores = sequences * kv_heads * group * max(q_length, 96) * max(kv_length, 96)
-        return scores * max(variant.head_size, 64) > _MULTIPLICATIONS
-
-    while too_large() and kv_heads * group * math.prod(batch) > 1:
-        if group >= max(kv_heads, *batch):
-            group //= 2
-        elif kv_heads >= max(batch):
-            kv_heads -= 1
-        else:
-            batch = tuple(size - (axis == batch.index(max(batch))) for axis, size in enumerate(batch))
-    return Case(
-        variant,
-        q_length,
-        kv_length,
-        batch,
-        kv_heads,
-        group,
-        missing_channels=draw(st.sampled_from([0, 0, 0, 8, 3])),
-        layout=draw(st.sampled_from(["bshd", "bhsd"])),
-        storages=draw(st.tuples(*[_storages] * 4)),
-        values=draw(st.sampled_from(["normal", "normal", "normal", "large", "offset"])),
-        scale=draw(st.sampled_from([None, None, None, 0.4, 1.2, 0.0 if "reversed" in variant else 1.0])),
-        sparse=draw(st.sampled_from([False, False, False, True])),
-        q_offset=draw(st.booleans()),
-        sinks=draw(st.booleans()),
-        dlse=draw(st.booleans()),
-        on_host=draw(st.booleans()),
-        seed=draw(st.integers(0, 2**32)),
-    )
+def shaped(values, kind, role, rng, dtype):
+    """Normal random `values`, (..., length, heads, channels), as the q, k or v (or dout) of this kind of input."""
+    length, _, size = values.shape[-3:]
+    if kind == "large":
+        return 4 * values
+    if kind == "offset":
+        return values + 2 * rng.standard_normal(size)
+    if kind == "outliers":
+        return values * np.where(rng.random(size) < 0.05, 8, 1)
+    if kind == "normal" or role not in "qk":
+        return values
+    if kind == "huge":
+        return np.full_like(values, 2080 if dtype == "float16" else 133120)
+    if kind == "negative":  # so that a zero-filled key would outweigh all the real ones
+        return values / 8 + (1 if role == "q" else -1) * ((15 if dtype == "float16" else 120) / size**0.5) ** 0.5
+    # The running maximum rises along the keys for some queries, and never for others.
+    ramp = rng.uniform(-1, 1, length) if role == "q" else np.linspace(-1, 1, length)
+    values[..., 0] = (40 * size**0.5) ** 0.5 * ramp[:, None]
+    return values
 
 
-def for_all(backend, variant, share=1.0, strategy=cases):
-    """Run the decorated function at once on drawn cases: `share` of as many as the profile gives this backend."""
-
-    def run(check):
-        examples = max(round(hypothesis.settings().max_examples * backend.example_share * share), 2)
-        test = hypothesis.settings(max_examples=examples)(hypothesis.given(strategy(variant))(check))
-        # Left to itself, a derandomised test would draw the same shapes for every variant.
-        hypothesis.seed(zlib.crc32(f"{check.__qualname__} {variant}".encode()))(test)()
-
-    return run
+def _made_wild(options, rng, q_length, kv_length):
+    """Lengths and offsets at an end of their range go far beyond it. On a device they are clamped back."""
+    q_edges, k_edges = options.get("cu_seqlens_q"), options.get("cu_seqlens_k")
+    limits = {"cu_seqlens_q": q_length, "cu_seqlens_k": kv_length}
+    limits["q_lens"] = q_length if q_edges is None else np.diff(q_edges)
+    limits["kv_lens"] = kv_length if k_edges is None else np.diff(k_edges)
+    wild = {}
+    for name in sorted(limits.keys() & options.keys()):
+        values = options[name]
+        far = np.iinfo(values.dtype).max >> int(rng.choice([0, 1, 8]))
+        wild[name] = np.where(values == limits[name], far, np.where(values == 0, -far, values)).astype(values.dtype)
+    return options | wild
 
 
 def _score_options(case, rng, sequences):
@@ -133,7 +114,7 @@ def _score_options(case, rng, sequences):
         sign = -1 if "reversed" in variant else 1
         options["scale"] = sign * (1 if case.scale is None else case.scale) / math.sqrt(variant.head_size)
     if "softcap" in variant:
-        options["softcap"] = float(rng.choice([1.5, 5, 30]))
+        options["softcap"] = float(rng.choice([1.5, 5, 30, 50]))
     if "alibi" in variant:
         shape = (heads,) if rng.random() < 0.5 else (*sequences, heads)
         options["alibi_slopes"] = rng.uniform(0, 0.04, shape).astype(floats[rng.integers(4)])
@@ -201,7 +182,8 @@ def _visibility_options(case, rng, sequences, scores_shape):
         options["mask"] = stored(_pattern(rng, dense_shape()).astype(variant.mask_dtype), rng.choice(STORAGES))
     if "bias" in variant:
         bias = rng.standard_normal(dense_shape())
-        bias[~_pattern(rng, bias.shape)] = rng.choice([-np.inf, -65504 if variant.bias_dtype == "float16" else -1e9])
+        lowest = float(ml_dtypes.finfo(variant.bias_dtype).min)
+        bias[~_pattern(rng, bias.shape)] = rng.choice([-np.inf, lowest, max(lowest, -1e9)])
         options["bias"] = stored(bias.astype(dtype_named(variant.bias_dtype)), rng.choice(STORAGES))
     return options
 

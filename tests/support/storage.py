@@ -15,7 +15,13 @@ def poisoned(shape, dtype, shift=0):
 
 
 def stored(values, storage, shift=1):
+    """`storage` may also be "repeated", which keeps only the first slice of one or all axes."""
     *outer, rows, channels = values.shape
+    if storage == "repeated":
+        first = tuple(
+            slice(1 if shift == 3 or axis == values.ndim - 1 - shift else None) for axis in range(values.ndim)
+        )
+        return np.broadcast_to(stored(values[first], "compact"), values.shape)
 
     def new(*shape, shift=0):
         return poisoned(shape, values.dtype, shift)

@@ -86,6 +86,8 @@ CAPPED = variant("float16", 128, "mask causal alibi softcap")
 MASKED = variant("bfloat16", 64, "mask bias window key_range deterministic")
 PADDED = variant("bfloat16", 64, "bias dropout lengths softcap", bias_dtype="bfloat16")
 CORE = [*PLAIN, ALL_DENSE, ALL_PACKED, DROPPED, PACKED, CAPPED, MASKED, PADDED]
+# Drawn also with several batch axes and with missing channels, each of which is a kernel of its own.
+VARIED = [CAUSAL, SINGLE, ALL_DENSE, DROPPED]
 
 WIDE = [
     variant("bfloat16", 64),
