@@ -44,7 +44,8 @@ def read_settings(window: Any, *others: Any) -> Settings:
 
 def torch_is_compiling() -> bool:
     """torch.compile then traces the calling code, which has to keep away from caches."""
-    return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
 def pair(name: str, value: Any, form: str) -> tuple[Any, Any]:

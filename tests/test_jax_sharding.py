@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from support.frameworks import normal
+from support.frameworks import DEVICES, assert_accurate, convert, inputs, normal
 
 import cuflash
 
@@ -89,6 +89,31 @@ def test_the_gradients_of_what_devices_share_are_summed(mesh):
 def test_any_other_sharding_gives_the_right_result(mesh, specs):
     function = with_gradients(functools.partial(cuflash.attention, causal=True))
     run(mesh, function, floats((2, 6, 4, 8), (2, 6, 2, 8), (2, 6, 2, 8)), specs)
+
+
+def test_an_axis_with_more_devices_than_kv_heads_or_sequences(mesh):
+    line = jax.sharding.Mesh(mesh.devices.ravel(), ("all",), axis_types=mesh.axis_types[:1])
+    arrays, heads = floats((2, 6, 8, 8), (2, 6, 2, 8), (2, 6, 2, 8)), P(None, None, "all")
+    run(line, with_gradients(cuflash.attention), arrays, [heads, P(), P()])
+    if not mesh.explicit_axes:
+        halved = with_gradients(lambda *arrays: cuflash.attention(*(x[:2] for x in arrays)))
+        run(line, halved, floats(*[(4, 6, 2, 8)] * 3), [P("all")] * 3)
+
+
+def test_arrays_that_are_on_no_mesh_in_a_program_that_is(mesh):
+    arrays = floats(*[(2, 6, 2, 8)] * 3)
+    with jax.set_mesh(mesh):
+        out = jax.jit(cuflash.attention)(*arrays)
+    assert_accurate({"out": out}, *arrays)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_callback_for_shards_on_a_single_device(device, monkeypatch):
+    """All that one card can show of the way on several."""
+    monkeypatch.setattr("cuflash._arrays._xla._device_count", lambda context: 2)
+    q, k, v, dout = convert(f"jax-{device}", tuple(inputs(length=77)))
+    out, pullback = jax.vjp(functools.partial(cuflash.attention, causal=True), q, k, v)
+    assert_accurate(dict(zip(("dq", "dk", "dv"), pullback(dout), strict=True), out=out), q, k, v, dout, causal=True)
 
 
 def test_a_sharded_call_outside_jit_and_outside_a_mesh_context(mesh):

@@ -81,7 +81,19 @@ def sharding_rule(arrays: Arrays, factors: Factors, operands: Sequence[str], res
     return {"sharding_rule": rule, "need_replication_factors": tuple(dict.fromkeys(whole)), **sizes}
 
 
-def choose_splits(arrays: Arrays, factors: Factors, specs: Mapping[str, PartitionSpec], mesh: Any) -> Splits:
+def nearest_spec(array: Any, mesh: Any) -> list[tuple[str, ...]]:
+    """The mesh axes along which each axis of an array is split. XLA may use part of one, which JAX cannot decode."""
+    slices = array.sharding.devices_indices_map((mesh.size,) * array.ndim)
+    starts = np.array([[part.start or 0 for part in slices[device]] for device in mesh.devices.flat])
+    entries = []
+    for axis in range(array.ndim):
+        grid = starts[:, axis].reshape(mesh.devices.shape)
+        spans = {name: np.ptp(grid, number).max() for number, name in enumerate(mesh.axis_names)}
+        entries.append(tuple(sorted(filter(spans.get, spans), key=spans.__getitem__, reverse=True)))
+    return entries
+
+
+def choose_splits(arrays: Arrays, factors: Factors, specs: Mapping[str, Sequence[Any]], mesh: Any) -> Splits:
     """Follows the first operand that is split along a factor, as far as every array can be split evenly."""
     splits: Splits = {}
     for name in sorted(specs, key=lambda name: name not in CACHES):  # Moving a cache would cost most.

@@ -71,11 +71,10 @@ class TorchAdapter(Adapter):
     stream = staticmethod(_raw_stream)  # type: ignore[assignment, unused-ignore]
 
     def allocator(self, spec: ArraySpec, ordinal: int | None) -> Callable[[], Any]:
-        dtype, device = getattr(torch, spec.dtype), torch.device("cpu" if ordinal is None else f"cuda:{ordinal}")
-        shape, strides = spec.shape, spec.strides
-        anywhere = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+        shape, strides, dtype = tuple(map(int, spec.shape)), tuple(map(int, spec.strides)), getattr(torch, spec.dtype)
         if ordinal is None:
-            return anywhere
+            return functools.partial(_guards._empty_strided_cpu, shape, strides, dtype)
+        anywhere = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=f"cuda:{ordinal}")
         here, current_device = _guards._empty_strided_cuda, torch._C._cuda_getDevice
         return lambda: here(shape, strides, dtype) if current_device() == ordinal else anywhere()
 

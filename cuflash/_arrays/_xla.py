@@ -112,9 +112,8 @@ def _batched(operands: Any, axes: Any, *, names: Names, settings: Settings) -> t
 
 def _lower(platform: str, context: Any, *values: Any, names: Names, settings: Settings) -> Any:
     operands = dict(zip(names, context.avals_in, strict=True))
-    devices = getattr(context.module_context.axis_context, "num_devices", 1)  # Inside shard_map there is no such thing.
     is_empty = not all(math.prod(aval.shape) for aval in (*context.avals_in, *context.avals_out))
-    if devices == 1 or is_empty or (platform != "cpu" and settings.backend == "cpu"):
+    if _device_count(context) == 1 or is_empty or (platform != "cpu" and settings.backend == "cpu"):
 
         def function(*arrays: Any) -> Any:
             return _xla_callback.call(platform, dict(zip(names, arrays, strict=True)), settings)
@@ -122,6 +121,11 @@ def _lower(platform: str, context: Any, *values: Any, names: Names, settings: Se
         call = _xla_callback.ShardCall(context.module_context, platform, operands, settings)
         function = _partitioned(call, operands, settings)
     return mlir.lower_fun(function)(context, *values)
+
+
+def _device_count(context: Any) -> int:
+    """Over how many devices XLA partitions the call. Inside shard_map it is a shard already."""
+    return int(getattr(context.module_context.axis_context, "num_devices", 1))
 
 
 def _partitioned(call: _xla_callback.ShardCall, operands: Arrays, settings: Settings) -> Any:
@@ -136,9 +140,9 @@ def _partitioned(call: _xla_callback.ShardCall, operands: Arrays, settings: Sett
             return [_shards.sum_shared(*result, factors, splits) for result in zip(results, call(shard), strict=True)]
 
     def partition(mesh: Any, given: Any, _: Any) -> tuple[Any, ...]:
-        if mesh.empty:  # No array of the program has a NamedSharding, so every device does all the work.
+        if mesh.empty:  # No array of the program has a NamedSharding, so the devices form a line.
             mesh = jax.sharding.Mesh(given[0].sharding._device_assignment, ("devices",))
-        specs = {name: getattr(array.sharding, "spec", ()) for name, array in zip(operands, given, strict=True)}
+        specs = {name: _shards.nearest_spec(array, mesh) for name, array in zip(operands, given, strict=True)}
         splits = _shards.choose_splits(operands | results, factors, specs, mesh)
         shardings = {name: NamedSharding(mesh, _shards.partition_spec(factors[name], splits)) for name in factors}
         return (
@@ -148,10 +152,10 @@ def _partitioned(call: _xla_callback.ShardCall, operands: Arrays, settings: Sett
             (*map(shardings.get, operands),),
         )
 
-    # With several devices, only the types of what this returns are used.
-    function = custom_partitioning(lambda *_: [jnp.zeros(result.shape, result.dtype) for result in results.values()])
+    function = custom_partitioning(lambda *arrays: on_shard({}, *arrays))
     function.def_partition(
         partition,
+        decode_shardings=False,
         infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
         **_shards.sharding_rule(operands | results, factors, list(operands), list(results)),
     )
