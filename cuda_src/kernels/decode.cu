@@ -116,8 +116,7 @@ class KeyLoader {
         if (column + kSlabColumns > kColumns && column + own_column >= kColumns) break;
         CacheElement* chunk = destinations[row / 4 % 2] + column * kSliceKeys + row / 8 * 8 * kSlabColumns;
         if constexpr (kHasWholeChunks) {
-          cp_async_streaming<kPrefetches, kEvictsFirst>(chunk, source + column,
-                                                        is_present && column + own_column < channels);
+          cp_async_streaming(chunk, source + column, is_present && column + own_column < channels);
         } else {
           NO_UNROLL
           for (int index = 0; index < kChunk; ++index) {
@@ -138,9 +137,9 @@ class KeyLoader {
 
 // Keeps the memory busy until the block can ask for a piece in earnest.
 DEVICE void prefetch_start(const Attention& call, const Piece& piece) {
-  if constexpr (!kCanStartEarly || !kHasWholeChunks) return;
+  constexpr int kRows = kCanStartEarly && kHasWholeChunks ? 2 * kPrefetchedSteps * kTileKeys : 0;
   NO_UNROLL
-  for (int index = threadIdx.x; index < 2 * kPrefetchedSteps * kTileKeys; index += kThreads) {
+  for (int index = threadIdx.x; index < kRows; index += kThreads) {
     const int key = index / (2 * kTileKeys) * kTileKeys + index % kTileKeys;
     const Tensor& cache = index / kTileKeys % 2 ? call.v : call.k;
     const Slot slot = piece.cached().slot(call, piece.first_key + key);
@@ -293,7 +292,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   Shared& shared = shared_memory<Shared>();
   const u32 warp = warp_index();
   Piece next;
-  if constexpr (kCanStartEarly && kPrefetchedSteps > 0) {
+  if constexpr (kCanStartEarly) {
     if (Pieces(params).next(next)) prefetch_start(call, next);
     wait_for_previous_kernel();
     forget_earlier_reads();

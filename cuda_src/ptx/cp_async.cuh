@@ -24,32 +24,17 @@ DEVICE void cp_async(void* shared, const void* global, bool valid) {
 #endif
 }
 
-// The same for 16 bytes that are read only once. L2 may fetch the 256 around them, and drop them before all others.
-template <bool kPrefetches, bool kEvictsFirst>
+// The same for 16 bytes that are read only once, so that L2 drops them before anything else.
 DEVICE void cp_async_streaming(void* shared, const void* global, bool valid) {
 #if __CUDA_ARCH__ < 800
   cp_async(shared, global, valid);
 #else
-  const u32 address = shared_address(shared), bytes = valid ? 16 : 0;
-  if constexpr (kEvictsFirst && kPrefetches) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(address),
-                 "l"(global), "r"(bytes), "l"(policy)
-                 : "memory");
-  } else if constexpr (kEvictsFirst) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
-                 :
-                 : "r"(address), "l"(global), "r"(bytes), "l"(policy)
-                 : "memory");
-  } else if constexpr (kPrefetches) {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(global), "r"(bytes)
-                 : "memory");
-  } else {
-    cp_async(shared, global, valid);
-  }
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
+               :
+               : "r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0), "l"(policy)
+               : "memory");
 #endif
 }
 

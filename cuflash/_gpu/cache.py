@@ -20,7 +20,7 @@ _MOST_CUT_TOKENS = 32  # with `num_splits`; longer queries have blocks enough wi
 
 # With `batch_invariant`, every piece of every sequence needs a slot of its own, which these keep small.
 _INVARIANT_PIECES = 16
-_INVARIANT_KEYS = 512  # of a piece, at least
+_INVARIANT_KEYS = 1024  # of a piece, at least
 _INVARIANT_ROWS = 8
 
 
@@ -64,9 +64,8 @@ def _forward_pass(builder: Builder, prefers_hopper: bool) -> Callable[[Builder],
             builder.operands.update(mapped)
             return hopper.forward
     sizes = round_up(problem.head_size, 16), round_up(problem.value_size, 16)
-    return (
-        portable.forward if portable_tiling.forward(problem.dtype, *sizes, builder.features, builder.device) else None
-    )
+    fits = portable_tiling.forward(problem.dtype, *sizes, builder.features, builder.device)
+    return portable.forward if fits else None
 
 
 def _rotate_queries(builder: Builder) -> None:
@@ -113,7 +112,7 @@ def _decode_few(builder: Builder, problem: Decode) -> None:
             structure=params.DecodeParams,
             sees_scores=name != "combine",
             shared_bytes=shared_bytes,
-            starts_early=tiling.starts_early,
+            starts_early=True,
         )
         added = builder.launch(program, blocks)
         added.params.splits = splits
@@ -125,7 +124,7 @@ def _decode_few(builder: Builder, problem: Decode) -> None:
     constants["lacks_channels"] = (problem.head_size, problem.value_size) != sizes
     loaded_keys = tiling.tile_keys // tiling.warps
     constants["run_keys"] = math.gcd(loaded_keys, problem.arrays["k"].shape[1] if builder.features.is_paged else 0)
-    for name in ("least_steps", "members", "waves", "combining_blocks", "starts_early"):
+    for name in ("least_steps", "members", "combining_blocks"):
         del constants[name]
     launch("decode" if tiling.stages else "decode_simple", constants, tiling.warps, blocks, tiling.shared_bytes(shape))
     if slots:
@@ -164,9 +163,9 @@ def _matrices(problem: Decode) -> int:
 def _even_shares(builder: Builder, problem: Decode, tiling: Tiling, tokens: int) -> tuple[params.Splits, int, int]:
     """The splits, the number of blocks and the number of slots."""
     rows = tokens * (problem.q_heads // problem.kv_heads)
-    room = builder.device.multiprocessors * tiling.resident_blocks * tiling.waves
+    room = builder.device.multiprocessors * tiling.resident_blocks
     members = math.gcd(problem.kv_heads, tiling.members)
-    teams = ceil_div(room, members) if room < members else room // members
+    teams = max(room // members, 1)
     blocks = teams * members
     splits = params.Splits(
         teams=teams,

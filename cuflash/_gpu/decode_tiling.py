@@ -1,5 +1,6 @@
 """Tile sizes for decoding. They follow from shapes and from the card, never from lengths."""
 
+import functools
 from itertools import product
 from typing import NamedTuple
 
@@ -32,16 +33,12 @@ class Tiling(NamedTuple):
     stages: int
     resident_blocks: int
     holds_queries: bool = False
-    prefetches: bool = False
-    evicts_first: bool = True
     in_step: bool = False
     prefetched_steps: int = 2
     starting_steps: int = 1
     least_steps: int = 2  # of a block's share
     members: int = 8  # of a team, at most
-    waves: int = 1
-    combining_blocks: int = 2  # on a multiprocessor
-    starts_early: bool = True
+    combining_blocks: int = 4  # on a multiprocessor
 
     @property
     def warps(self) -> int:
@@ -60,6 +57,7 @@ class Tiling(NamedTuple):
         return queries + round_up(max(self.stages * self.stage_bytes(shape), results), 1024) + _BOOKKEEPING_BYTES
 
 
+@functools.lru_cache(maxsize=256)  # a cache that grows by a token is a new problem every time
 def choose(shape: Shape, device: Device) -> Tiling:
     is_narrow = ITEM_BYTES[shape.dtype] == 2
     multiplies = is_narrow if shape.is_quantized else on_tensor_cores(shape.dtype, device)
@@ -80,7 +78,7 @@ def _candidates(shape: Shape, device: Device) -> list[tuple[Tiling, tuple[int, .
     bands = 1 << (ceil_div(shape.value_size, 256 if is_narrow else 64) - 1).bit_length()
     band = _band(shape, bands)
     found: list[tuple[Tiling, tuple[int, ...]]] = []
-    for rows, slices, slice_keys, stages in product((16, 32, 64), (1, 2, 4, 8), (16, 32, 64), (1, 2, 3, 4)):
+    for rows, slices, slice_keys, stages in product((16, 32, 64), (1, 2, 4, 8), (16, 32, 64), (1, 2)):
         holds_queries = is_narrow and shape.head_size // 4 + band // 2 + slice_keys // 2 <= 112
         tiling = Tiling(rows, slices * slice_keys, slices, bands, band, stages, 1, holds_queries)
         room = (device.shared_bytes + _RESERVED_BYTES) // (tiling.shared_bytes(shape) + _RESERVED_BYTES)
@@ -90,14 +88,6 @@ def _candidates(shape: Shape, device: Device) -> list[tuple[Tiling, tuple[int, .
             continue
         stage_bytes = tiling.stage_bytes(shape)
         misfit = abs(rows.bit_length() - min(max(shape.rows - 1, 8).bit_length() + 1, 7))
-        cost = (
-            misfit,
-            stages == 1,
-            -min(blocks * tiling.warps, 8),
-            blocks,
-            -min(stages, 3),
-            abs(stage_bytes - _STAGE_BYTES),
-            -stages,
-        )
+        cost = misfit, -stages, -min(blocks * tiling.warps, 8), blocks, abs(stage_bytes - _STAGE_BYTES)
         found.append((tiling._replace(resident_blocks=blocks), cost))
     return found

@@ -7,10 +7,7 @@ DEVICE void cp_async(void* shared, const void* global, bool valid) {
   emulator::cp_async(shared, global, kBytes, valid ? kBytes : 0);
 }
 
-template <bool kPrefetches, bool kEvictsFirst>
-DEVICE void cp_async_streaming(void* shared, const void* global, bool valid) {
-  cp_async(shared, global, valid);
-}
+DEVICE void cp_async_streaming(void* shared, const void* global, bool valid) { cp_async(shared, global, valid); }
 
 DEVICE void cp_async_commit() { emulator::commit(emulator::kCpAsync); }
 
