@@ -150,6 +150,12 @@ class _Launcher:
         *addresses, workspace = everything = [_address(buffer) for buffer in buffers]
         if any(address % 16 for address in everything):
             raise RuntimeError("XLA gave cuflash a buffer that does not start on a multiple of 16 bytes")
+        # XLA can drop an alias, as when it has the call write straight into a slice of a loop's result.
+        for operand, result in _aliases(self.validated).items():
+            source, destination = _address(inputs[operand]), _address(results[result])
+            if source != destination:
+                size = math.prod(inputs[operand].shape) * inputs[operand].dtype.itemsize
+                _gpu.device(ordinal).copy(destination, source, size, context.stream)
         plan.launch([*addresses, *self.validated.constants], workspace, context.stream)
 
 

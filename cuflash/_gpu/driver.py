@@ -135,6 +135,13 @@ class Device:
 
         return point_at
 
+    def copy(self, destination: int, source: int, size: int, stream: int) -> None:
+        previous = self.enter()
+        try:
+            _checked(self._driver.cuMemcpyDtoDAsync(destination, source, size, stream))
+        finally:
+            self.leave(previous)
+
     def capturing(self, stream: int) -> bool:
         # The legacy default stream cannot be captured, and asking it would spoil another stream's capture.
         return stream > 1 and bool(self._cupy.cuda.runtime.streamIsCapturing(stream))
