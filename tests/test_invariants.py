@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from support.accuracy import Truth, assert_same_bits
+from support.accuracy import Truth, assert_same_bits, check
 from support.cases import Case
 from support.strategies import for_all
 from support.variants import ALL_DENSE, ALL_PACKED, CAUSAL, DOUBLE, FULL, MASKED, SINGLE
@@ -94,3 +94,11 @@ def test_blocks_of_keys_share_out_the_gradients(backend, variant, cut):
         "dv": np.concatenate([first.dv, second.dv], 1),
     }
     Truth(q, k, v, dout, **options).check(found)
+
+
+@pytest.mark.parametrize("variant", [CAUSAL, SINGLE, DOUBLE])
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_few_keys_under_many_heads_are_shared_out(backend, variant, kv_heads):
+    """So few tiles of keys would leave most of a card idle."""
+    q, k, v, dout = variant.inputs(260, 140, batch=(2,), heads=(6 * kv_heads, kv_heads))
+    check(backend, q, k, v, dout, **variant.neutral(q, k))

@@ -92,9 +92,15 @@ DEVICE void store_dv(const Attention& call, const Tile& strip, Fragment<kColumns
   store_strip<true>(call.dv, strip, sum, first_channel);
 }
 
-// The query heads whose scores a tile takes part in: its own, or all that read its keys.
+// The query heads whose scores a tile takes part in: its own, or its share of those that read its keys.
 template <bool kKeyRows>
 DEVICE Interval query_heads_of(const Attention& call, const Tile& tile) {
-  const int count = kKeyRows ? call.heads_per_kv_head : 1;
+  const int count = kKeyRows ? call.heads_per_share : 1;
   return {tile.head * count, (tile.head + 1) * count};
+}
+
+// The head in which a tile's own rows are read.
+template <bool kKeyRows>
+DEVICE int own_head_of(const Attention& call, const Tile& tile) {
+  return kKeyRows ? kv_head_of(call, query_heads_of<true>(call, tile).start) : tile.head;
 }

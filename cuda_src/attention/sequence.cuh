@@ -75,7 +75,7 @@ struct Strip {
 };
 
 // The key/value head that a query head reads.
-DEVICE int kv_head_of(const Attention& call, int head) { return u32(head) / u32(call.heads_per_kv_head); }
+DEVICE int kv_head_of(const Attention& call, int head) { return u32(head) / u32(max(call.heads_per_kv_head, 1)); }
 
 // Writes a strip's fragment as the channels from `first_channel` on, in the rows that the sequence has.
 template <bool kKeyRows, int kColumns>

@@ -75,7 +75,8 @@ DEVICE void find_tiles_and_load_rows(const HopperParams& params, Shared& shared)
   const RowMap &scoring = kKeyRows ? params.k : params.q, &weighing = kKeyRows ? params.v : params.dout;
   Ring<kRowStages> ring(shared.row_barriers);
   Mailbox(shared.mailbox).serve<kKeyRows, kTileRows>(params.call, [&](const Tile& tile) {
-    const TensorRows source = kKeyRows ? key_rows(tile) : query_rows(tile);
+    const TensorRows source =
+        kKeyRows ? key_rows(tile.with_head(own_head_of<true>(params.call, tile))) : query_rows(tile);
     auto& scoring_rows = shared.scoring_rows[ring.stage()];
     auto& weighing_rows = shared.weighing_rows[ring.stage()];
     if (kRowStages == 1 && elect_one()) {

@@ -90,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   Shared& shared = shared_memory<Shared>();
   const Tile own = locate<kKeyRows, kTileRows>(call, blockIdx.x);
   if (!has_rows<kKeyRows>(own)) return;
-  shared.rows.start_copy(head_rows<kKeyRows>(call, own.sequence, own.head), own.first_row);
+  shared.rows.start_copy(head_rows<kKeyRows>(call, own.sequence, own_head_of<kKeyRows>(call, own)), own.first_row);
 
   const u32 warp = warp_index();
   if (lane_index() == 0) shared.tiles[warp] = own;
@@ -108,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
   int stage = 0;
   NO_UNROLL
-  for (int turn = 0; turn < (kKeyRows ? call.heads_per_kv_head : 1); ++turn) {
+  for (int turn = 0; turn < (kKeyRows ? call.heads_per_share : 1); ++turn) {
     const Tile kept = shared.tiles[warp_index()];
     const Tile tile = uniform(kept.with_head(query_heads_of<kKeyRows>(call, kept).start + turn));
     const HeadRows source = columns_for<kKeyRows>(call, tile);

@@ -12,7 +12,7 @@ constexpr int kChannels = kKeyRows && kValueSize > kHeadSize ? kValueSize : kHea
 extern "C" __global__ void __launch_bounds__(kThreads, 1) backward_simple(const __grid_constant__ Attention call) {
   const Tile own = locate<kKeyRows, kThreads / 32 * kStripRows>(call, blockIdx.x).from_row(warp_index() * kStripRows);
   if (!has_rows<kKeyRows>(own)) return;
-  const HeadRows rows = head_rows<kKeyRows>(call, own.sequence, own.head);
+  const HeadRows rows = head_rows<kKeyRows>(call, own.sequence, own_head_of<kKeyRows>(call, own));
   const Interval heads = query_heads_of<kKeyRows>(call, own);
 
   NO_UNROLL

@@ -10,7 +10,7 @@ from cuflash._gpu import params, staging
 from cuflash._gpu.driver import Device
 from cuflash._gpu.features import Features, factors, shape_constants
 from cuflash._gpu.launch import WORKSPACE, Launch, Operand, Plan, Upload
-from cuflash._gpu.schedule import segment_count
+from cuflash._gpu.schedule import schedule, segment_count
 from cuflash._gpu.source import Constant, Program
 from cuflash._gpu.strides import broadcast_strides, fold, round_up
 from cuflash._problem import ITEM_BYTES, ArraySpec, Decode, Problem
@@ -30,6 +30,7 @@ class Builder:
         self.operands = {name: Operand(spec, source) for source, (name, spec) in enumerate(problem.arrays.items())}
         self.launches: list[Launch] = []
         self.dq_strips = 0
+        self.heads_per_share = problem.q_heads // max(problem.kv_heads, 1)
         self.most_decoded = _OPEN  # over a cache, the forward kernels take the sequences with more queries
         self._last_launches: list[Launch] = []
         self._inline: list[int] = []
@@ -69,6 +70,9 @@ class Builder:
         batch_axes = len(self._fold_batch()[0])
         common = {**shape_constants(self.problem), **features._asdict(), "batch_axes": batch_axes}
         return Program(name, structure, {**common, **constants}, threads, **more)
+
+    def schedule(self, tile_rows: int, key_rows: bool = False) -> params.Schedule:
+        return schedule(self.problem, self.device, tile_rows, key_rows, self.heads_per_share)
 
     def launch(self, program: Program, blocks: int, schedule: params.Schedule | None = None) -> Launch:
         """Appends a launch of such a kernel, with the whole call described."""
@@ -122,6 +126,7 @@ class Builder:
         call.q_length, call.kv_length = problem.q_length, problem.kv_length
         call.q_heads, call.heads_per_kv_head = problem.q_heads, problem.q_heads // max(problem.kv_heads, 1)
         call.window_left, call.window_right = (_OPEN if side is None else min(side, _OPEN) for side in problem.window)
+        call.heads_per_share = self.heads_per_share
         call.dropout_threshold = _dropout.threshold(problem.dropout)
         if isinstance(problem, Decode):
             self._describe_cache(call, problem)

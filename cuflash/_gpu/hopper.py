@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from cuflash._gpu import hopper_tiling, params, passes, row_map
 from cuflash._gpu.builder import Builder
 from cuflash._gpu.driver import TICKET_COUNTERS, Device
-from cuflash._gpu.schedule import schedule
 from cuflash._gpu.source import Constant
 from cuflash._gpu.strides import round_up
 from cuflash._problem import Problem
@@ -32,7 +31,7 @@ def forward(builder: Builder) -> None:
     box_keys = math.gcd(page_size, tiling.tile_keys)
     rows = {"q": tiling.tile_queries, "k": box_keys, "v": box_keys, "out": 16}
     constants = {**tiling._asdict(), "box_keys": box_keys}
-    order = schedule(builder.problem, builder.device, tiling.tile_queries)
+    order = builder.schedule(tiling.tile_queries)
     threads = 128 + 2 * tiling.tile_queries
     _launch(builder, "forward_hopper", constants, threads, {tiling.tile_keys, value_size}, rows, order)
 
@@ -54,7 +53,7 @@ def backward(builder: Builder) -> None:
             threads=384,
             widths={tiling.tile_columns, head_size, value_size, dq_columns},
             tile_rows={"q": queries, "dout": queries, "k": keys, "v": keys, **dict.fromkeys(results, 16)},
-            order=schedule(builder.problem, builder.device, rows, tiling.key_rows),
+            order=builder.schedule(rows, tiling.key_rows),
         )
     if tilings[0].adds_dq:
         passes.convert_dq(builder)

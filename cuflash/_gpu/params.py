@@ -80,6 +80,7 @@ class Attention(Structure):
         *_all(c_int32, "sequences q_length kv_length q_heads heads_per_kv_head window_left window_right dq_strips"),
         *_all(c_int32, "pages page_size most_decoded long_segment_count draft_length"),
         *_all(c_int32, "rotary_pairs rotary_positions rotary_interleaved"),
+        ("heads_per_share", c_int32),  # see head_shares.py
         ("batch_extents", c_int32 * MAX_BATCH_AXES),
         ("dropout_threshold", c_uint32),
         ("float_factors", FloatFactors),
@@ -144,6 +145,10 @@ class Repack(Structure):
         ("channel_stride", c_int64),
         *_all(c_int32, "channels to_compact"),
     )
+
+
+class Shares(Structure):
+    _fields_ = (("shares", c_void_p), ("total", Tensor), *_all(c_int32, "chunks count rows heads"))
 
 
 class MaskSummary(Structure):

@@ -1,6 +1,6 @@
 """From a problem to its plan."""
 
-from cuflash._gpu import cache, hopper, merging, passes, portable
+from cuflash._gpu import cache, head_shares, hopper, merging, passes, portable
 from cuflash._gpu.builder import Builder
 from cuflash._gpu.driver import Device
 from cuflash._gpu.launch import Plan
@@ -34,7 +34,8 @@ def _plan_attention(problem: Problem, device: Device) -> Plan:
     if isinstance(problem, Decode):
         cache.decode(builder, problem, prefers_hopper=family is hopper)
     elif problem.backward:
-        family.backward(builder)
+        with head_shares.shared_out(builder):
+            family.backward(builder)
     else:
         family.forward(builder)
     if "dbias" in problem.arrays:

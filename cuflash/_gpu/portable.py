@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from cuflash._gpu import params, passes, portable_tiling
 from cuflash._gpu.builder import Builder
 from cuflash._gpu.launch import MAX_BLOCKS
-from cuflash._gpu.schedule import schedule
 from cuflash._gpu.source import Constant
 from cuflash._gpu.strides import ceil_div, round_up
 from cuflash._problem import Problem
@@ -86,6 +85,6 @@ def _launch_simple(builder: Builder, name: str, key_rows: bool, summed_sizes: li
 def _launch(
     builder: Builder, name: str, constants: Mapping[str, Constant], warps: int, tile_rows: int, shared_bytes: int
 ) -> None:
-    order = schedule(builder.problem, builder.device, tile_rows, bool(constants.get("key_rows")))
+    order = builder.schedule(tile_rows, bool(constants.get("key_rows")))
     program = builder.program(name, {**constants, **_common(builder)}, 32 * warps, shared_bytes=shared_bytes)
     builder.launch(program, order.tickets, order)

@@ -24,11 +24,11 @@ def tile_count(problem: Problem, length: int, tile_rows: int) -> int:
     return length // tile_rows + segment_count(problem) if problem.packed else ceil_div(length, tile_rows)
 
 
-def schedule(problem: Problem, device: Device, tile_rows: int, key_rows: bool = False) -> Schedule:
-    """Tiles of queries that stream keys, or with `key_rows` the reverse."""
+def schedule(problem: Problem, device: Device, tile_rows: int, key_rows: bool, sharing: int) -> Schedule:
+    """Tiles of queries that stream keys, or with `key_rows` the reverse. A tile of keys serves `sharing` heads."""
     length, streamed = (problem.kv_length, problem.q_length) if key_rows else (problem.q_length, problem.kv_length)
-    result = _schedule(problem, length, tile_rows, problem.kv_heads if key_rows else problem.q_heads)
-    sharing = problem.q_heads // max(problem.kv_heads, 1)
+    heads = (problem.q_heads // sharing if sharing else problem.kv_heads) if key_rows else problem.q_heads
+    result = _schedule(problem, length, tile_rows, heads)
     uneven = problem.window != (None, None)
 
     # Tiles of equal work gain nothing from being sorted, and stay with the heads that read the same keys.
