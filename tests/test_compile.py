@@ -84,6 +84,34 @@ def test_decode_on_every_card(architecture):
     assert_clean(offline.decode_problem(128, dtype="float16", page_size=16), architecture)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        (90, {"head_size": 64, "group": 32, "page_size": None, "num_splits": 3}),
+        (90, {"head_size": 128, "given": ("k_scale", "cos")}),
+        (80, {"head_size": 128, "given": ("k_scale",)}),
+        (90, {"head_size": 46, "page_size": 3}),
+        (86, {"head_size": 512, "tokens": 4, "given": ("draft_mask", "alibi_slopes", "range_start"), "softcap": 9.0}),
+        (75, {"head_size": 256, "dtype": "float16"}),
+        (90, {"head_size": 192, "dtype": "float32"}),
+        (90, {"head_size": 64, "dtype": "float64"}),
+        (90, {"head_size": 128, "tokens": 300, "given": ("cu_seqlens_q", "cos")}),
+        (80, {"head_size": 128, "tokens": 300}),
+    ],
+    ids=str,
+)
+def test_decode_variants(architecture, options):
+    assert_clean(offline.decode_problem(**options), architecture)
+
+
+@pytest.mark.parametrize("architecture", [75, 90])
+def test_append_and_merge(architecture):
+    assert_clean(offline.append_problem(128, given=("cu_seqlens", "cos", "k_scale")), architecture)
+    assert_clean(offline.append_problem(46, dtype="float32", page_size=None), architecture)
+    assert_clean(offline.merge_problem(128), architecture)
+    assert_clean(offline.merge_problem(5, ("float64", "float16")), architecture)
+
+
 def test_a_spill_and_a_serialised_product_are_noticed(monkeypatch):
     (tiling,) = hopper_tiling.backward(128, 128, Features(), deterministic=False)
     monkeypatch.setattr(hopper_tiling, "backward", lambda *_: [tiling._replace(consumer_registers=176)])

@@ -41,6 +41,13 @@ struct PartialRow {
   }
 };
 
+// The flags are read 16 at a time, so the last record also clears the padding after it.
+DEVICE void mark_unused(const Splits& splits, int record) {
+  const int last = record == splits.records - 1 ? record | 15 : record;
+  NO_UNROLL
+  for (int index = record; index <= last; ++index) static_cast<u8*>(splits.in_use)[index] = false;
+}
+
 DEVICE PartialRow& partial_row(const Splits& splits, int slot, int row) {
   return static_cast<PartialRow*>(splits.partials)[i64(slot) * splits.slot_rows + row];
 }

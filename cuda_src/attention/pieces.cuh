@@ -110,7 +110,7 @@ class EvenShares {
   }
 
   DEVICE void clear_record() const {
-    if (threadIdx.x == 0) static_cast<u8*>(splits_.in_use)[worker()] = false;
+    if (threadIdx.x == 0) mark_unused(splits_, worker());
   }
 
   DEVICE bool next(Piece& piece) {
@@ -144,7 +144,6 @@ class EvenShares {
   DEVICE int team() const { return blockIdx.x / splits_.members; }
   DEVICE int worker() const { return blockIdx.x % splits_.members * splits_.teams + team(); }
 
-  // Starting and ending a unit takes about as long as `kStartingSteps` steps.
   DEVICE i64 length_of(const Demand& demand) const {
     return max(i64(demand.tiles) * splits_.head_groups * (kStartingSteps + demand.steps), i64(kPacked));
   }
@@ -155,6 +154,8 @@ class EvenShares {
     for (int segment = first; segment < min(first + count, end); ++segment) sum += length_of(Demand(call_, segment));
     return sum;
   }
+
+  static constexpr int kStartingSteps = 2;  // starting and ending a unit take about as long as these
 
   const Attention& call_;
   const Splits& splits_;
@@ -170,7 +171,7 @@ class FixedCuts {
       : call_(params.call), splits_(params.splits), turn_(blockIdx.x / matrices()) {}
 
   DEVICE void clear_record() const {
-    if (threadIdx.x == 0 && turn_ < splits_.cut_tiles) static_cast<u8*>(splits_.in_use)[record(turn_)] = false;
+    if (threadIdx.x == 0 && turn_ < splits_.cut_tiles) mark_unused(splits_, record(turn_));
   }
 
   DEVICE bool next(Piece& piece) {

@@ -3,7 +3,7 @@
 // Warps. Each takes some channels of one row at a time. Its lanes form `kWays` groups that read different pieces,
 // several at once, because the time here is all spent waiting for L2. There is no shared memory and no barrier.
 //
-// The blocks are small enough to wait beside those of the decoding kernel, so that the next call can start early too.
+// The blocks are small, so that they can start beside those of the decoding kernel, and the next call beside them.
 #include "attention/partials.cuh"
 #include "ptx/grid.cuh"
 
@@ -44,7 +44,7 @@ DEVICE u32 records_in_use(const Splits& splits, int first) {
   return bits & ((1u << min(splits.records - first, kLaneRecords)) - 1);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 32 / sizeof(Real))
+extern "C" __global__ void __launch_bounds__(kThreads, sizeof(Real) == 4 ? 8 : 1)
     combine(const __grid_constant__ DecodeParams params) {
   const Splits& splits = params.splits;
   const int unit_tasks = splits.slot_rows * kRowTasks;

@@ -21,6 +21,7 @@
 constexpr int kWarps = kThreads / 32, kStrips = kTileRows / kStripRows, kSliceWarps = kStrips * kBands;
 constexpr int kSliceKeys = kTileKeys / kSlices, kValueColumns = kBands * kBandChannels;
 constexpr int kLoadedKeys = kTileKeys / kWarps;  // by one warp, in each step
+constexpr int kPrefetchedSteps = 2;
 static_assert(kWarps == kSlices * kSliceWarps && kLoadedKeys <= 32);
 
 struct Stage {
@@ -45,9 +46,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 DEVICE void meet_slice(int warp) {
-  if constexpr (kInStep) {
-    __syncthreads();
-  } else if constexpr (kSliceWarps == 1) {
+  if constexpr (kSliceWarps == 1) {
     __syncwarp();
   } else {
     named_barrier_wait(1 + warp / kSliceWarps, 32 * kSliceWarps);
@@ -211,18 +210,10 @@ class Share {
         rows_(piece.rows(call) - first_row_),
         strip_(call, piece.strip_from(call, first_row_)) {}
 
-  DEVICE void hold_queries() {
-    if constexpr (kHoldsQueries) held_.load(rows_of<kLeft>(shared_.q, first_row_));
-  }
-
   DEVICE void attend(int stage, int first_key) {
     if (rows_ <= 0) return;
     Array<Fragment<kSliceKeys>, 1> scores = {};
-    if constexpr (kHoldsQueries) {
-      score(scores, held_, shared_.stages[stage].k[slice_]);
-    } else {
-      score(scores, rows_of<kLeft>(shared_.q, first_row_), shared_.stages[stage].k[slice_]);
-    }
+    score(scores, rows_of<kLeft>(shared_.q, first_row_), shared_.stages[stage].k[slice_]);
     const bool partial =
         kIsPaged && __any_sync(kAllLanes, shared_.lacks_page[stage][slice_ * kSliceWarps + lane_index() % kSliceWarps]);
     const Step step = {first_key + slice_ * kSliceKeys, partial};
@@ -271,7 +262,6 @@ class Share {
   Shared& shared_;
   int slice_, first_row_, first_channel_, rows_;
   ForwardStrip strip_;
-  HeldFactor<1, kHeadSize> held_;
   Array<Fragment<kBandChannels>, 1> sums_ = {};
 };
 
@@ -316,7 +306,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     __syncthreads();
     if constexpr (kHasRotary) rotate_queries(call, shared, piece), __syncthreads();
     if constexpr (kIsQuantized) convert_queries(call, shared, piece), __syncthreads();
-    share.hold_queries();
 
     NO_UNROLL
     for (int key = piece.first_key, stage = 0; key < piece.keys.stop; key += kTileKeys) {

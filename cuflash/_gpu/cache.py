@@ -15,7 +15,9 @@ from cuflash._problem import ITEM_BYTES, Append, ArraySpec, Decode
 
 _CHUNK_THREADS = 128
 _COMBINE_WARPS = 4
+_COMBINE_BLOCKS = 4  # on a multiprocessor
 _PIECES_AT_ONCE = 5
+_LEAST_STEPS = 2  # of an even share
 _MOST_CUT_TOKENS = 32  # with `num_splits`; longer queries have blocks enough without
 
 # With `batch_invariant`, every piece of every sequence needs a slot of its own, which these keep small.
@@ -124,16 +126,10 @@ def _decode_few(builder: Builder, problem: Decode) -> None:
     constants["lacks_channels"] = (problem.head_size, problem.value_size) != sizes
     loaded_keys = tiling.tile_keys // tiling.warps
     constants["run_keys"] = math.gcd(loaded_keys, problem.arrays["k"].shape[1] if builder.features.is_paged else 0)
-    for name in ("least_steps", "members", "combining_blocks"):
-        del constants[name]
     launch("decode" if tiling.stages else "decode_simple", constants, tiling.warps, blocks, tiling.shared_bytes(shape))
     if slots:
-        launch(
-            "combine",
-            _combining_constants(problem, blocks),
-            _COMBINE_WARPS,
-            tiling.combining_blocks * builder.device.multiprocessors,
-        )
+        combining_blocks = _COMBINE_BLOCKS * builder.device.multiprocessors
+        launch("combine", _combining_constants(problem, blocks), _COMBINE_WARPS, combining_blocks)
 
 
 def _constants(builder: Builder) -> dict[str, Constant]:
@@ -164,14 +160,15 @@ def _even_shares(builder: Builder, problem: Decode, tiling: Tiling, tokens: int)
     """The splits, the number of blocks and the number of slots."""
     rows = tokens * (problem.q_heads // problem.kv_heads)
     room = builder.device.multiprocessors * tiling.resident_blocks
-    members = math.gcd(problem.kv_heads, tiling.members)
-    teams = max(room // members, 1)
+    # The largest team that leaves little of the card idle.
+    members = max(size for size in (1, 2, 4, 8, 16, 32) if problem.kv_heads % size == 0 and room % size <= room // 16)
+    teams = room // members
     blocks = teams * members
     splits = params.Splits(
         teams=teams,
         members=members,
         head_groups=problem.kv_heads // members,
-        least_steps=tiling.least_steps,
+        least_steps=_LEAST_STEPS,
         records=blocks,
         slot_rows=min(rows, tiling.tile_rows),
     )

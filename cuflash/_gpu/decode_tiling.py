@@ -32,13 +32,6 @@ class Tiling(NamedTuple):
     band_channels: int
     stages: int
     resident_blocks: int
-    holds_queries: bool = False
-    in_step: bool = False
-    prefetched_steps: int = 2
-    starting_steps: int = 1
-    least_steps: int = 2  # of a block's share
-    members: int = 8  # of a team, at most
-    combining_blocks: int = 4  # on a multiprocessor
 
     @property
     def warps(self) -> int:
@@ -62,7 +55,7 @@ def choose(shape: Shape, device: Device) -> Tiling:
     is_narrow = ITEM_BYTES[shape.dtype] == 2
     multiplies = is_narrow if shape.is_quantized else on_tensor_cores(shape.dtype, device)
     # The products of wider float32 heads do not fit the registers.
-    if multiplies and (is_narrow or shape.head_size <= 256) and (costs := dict(_candidates(shape, device))):
+    if multiplies and (is_narrow or shape.head_size <= 192) and (costs := dict(_candidates(shape, device))):
         return min(costs, key=costs.__getitem__)
     bands = ceil_div(shape.value_size, 64)
     return Tiling(16, 16, 1, bands, _band(shape, bands), stages=0, resident_blocks=max(8 // bands, 1))
@@ -75,12 +68,13 @@ def _band(shape: Shape, bands: int) -> int:
 def _candidates(shape: Shape, device: Device) -> list[tuple[Tiling, tuple[int, ...]]]:
     """Those that fit, each with what speaks against it, the weightiest first."""
     is_narrow = ITEM_BYTES[shape.dtype] == 2
-    bands = 1 << (ceil_div(shape.value_size, 256 if is_narrow else 64) - 1).bit_length()
+    # Turing's copies pass through the registers.
+    widest = (256 if device.architecture >= 80 else 128) if is_narrow else 64
+    bands = 1 << (ceil_div(shape.value_size, widest) - 1).bit_length()
     band = _band(shape, bands)
     found: list[tuple[Tiling, tuple[int, ...]]] = []
     for rows, slices, slice_keys, stages in product((16, 32, 64), (1, 2, 4, 8), (16, 32, 64), (1, 2)):
-        holds_queries = is_narrow and shape.head_size // 4 + band // 2 + slice_keys // 2 <= 112
-        tiling = Tiling(rows, slices * slice_keys, slices, bands, band, stages, 1, holds_queries)
+        tiling = Tiling(rows, slices * slice_keys, slices, bands, band, stages, resident_blocks=1)
         room = (device.shared_bytes + _RESERVED_BYTES) // (tiling.shared_bytes(shape) + _RESERVED_BYTES)
         blocks = min(room, 8 // tiling.warps, 2)
         sums = band // 2 + slice_keys // 2

@@ -177,5 +177,5 @@ def _spare_registers(dtype: str, features: Features, strips: int, columns: int, 
 
 def _cost(traffic: float, warps: int, blocks: int, stages: int) -> float:
     """Too few warps leave the units idle, and so do barriers, unless another block fills in."""
-    idle = (_WARPS / (warps * blocks)) ** 0.6
+    idle: float = (_WARPS / (warps * blocks)) ** 0.6
     return traffic * idle * (1.15 if blocks == 1 else 1) * (1.05 if stages == 1 else 1)
