@@ -60,8 +60,10 @@ COMPARED = (
     (Batch("ragged", (1024,) * 63 + (131072,), page=16), Batch("even", (3056,) * 64, page=16)),
     (Batch("fp8", (8192,) * 16, fp8=True), Batch("bfloat16", (8192,) * 16)),
     (Batch("prompts-dense", (8192,) * 2, tokens=4096), None),
+    (Batch("prompts-page1", (8192,) * 2, tokens=4096, page=1), None),
     (Batch("prompts-page16", (8192,) * 2, tokens=4096, page=16), None),
     (Batch("prompts-page256", (8192,) * 2, tokens=4096, page=256), None),
+    (Batch("prompts-fp8", (8192,) * 2, tokens=4096, page=16, fp8=True), None),
     (Batch("mixed-page16", (2048,) * 32 + (8192,) * 2, tokens=(1,) * 32 + (2048,) * 2, page=16), None),
 )
 

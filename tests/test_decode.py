@@ -42,6 +42,12 @@ def test_long_prompt_chunks(backend, variant):
     check_case(backend, CacheCase(variant, counts, lengths, kv_heads=1, group=2, seed=1))
 
 
+@pytest.mark.parametrize("variant", [PAGED, MIXED])
+@pytest.mark.parametrize("page_size", [1, 7])
+def test_long_prompt_chunks_on_small_pages(backend, variant, page_size):
+    check_case(backend, CacheCase(variant, (200, 200), (200, 333), kv_heads=2, group=2, page_size=page_size, seed=2))
+
+
 @pytest.mark.parametrize("variant", [PAGED])
 @pytest.mark.parametrize("num_splits", [None, 3])
 def test_cut_keys_when_each_tile_of_rows_has_a_window_of_its_own(backend, variant, num_splits):

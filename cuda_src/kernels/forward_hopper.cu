@@ -29,20 +29,21 @@ struct Shared {
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 template <class Stage>
-DEVICE void load_key_tiles(const Attention& call, Mailbox mailbox, const RowMap& map, Stage (&stages)[kStages],
-                           Ring<kStages> ring, bool asks) {
+DEVICE void load_key_tiles(const Attention& call, Mailbox mailbox, const Tensor& tensor, const RowMap& map,
+                           Stage (&stages)[kStages], Ring<kStages> ring, bool asks) {
   while (mailbox.has_next()) {
     const Tile tile = mailbox.take();
     const TensorRows keys = key_rows(tile.with_head(kv_head_of(call, tile.head)));
     KeyWalk walk(call, tile);
+    if (asks && kLoadsRows) mailbox.ask_for_next();  // checking so many pages takes the next tile long
     NO_UNROLL
     do {
       const Step step = walk.next();
-      if (asks && !walk.more()) mailbox.ask_for_next();
+      if (asks && !kLoadsRows && !walk.more()) mailbox.ask_for_next();
       if constexpr (kIsCached) {
-        const PageBox box(call, cached_keys(call, tile), step.first_column);
+        const PageLoad pages(call, tensor, cached_keys(call, tile), step.first_column);
         ring.wait_until_free();
-        box.load(stages[ring.stage()], map, ring.filled());
+        pages.load(stages[ring.stage()], map, ring.filled());
       } else {
         ring.wait_until_free();
         if (elect_one()) {
@@ -185,9 +186,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_hopper(const _
     if (warp == 0) {
       find_tiles_and_load_queries(params, shared);
     } else if (warp == 1) {
-      load_key_tiles(params.call, mailbox, params.k, shared.k, Ring(shared.k_barriers), true);
+      load_key_tiles(params.call, mailbox, params.call.k, params.k, shared.k, Ring(shared.k_barriers), true);
     } else if (warp == 2) {
-      load_key_tiles(params.call, mailbox, params.v, shared.v, Ring(shared.v_barriers), false);
+      load_key_tiles(params.call, mailbox, params.call.v, params.v, shared.v, Ring(shared.v_barriers), false);
     }
   } else {
     grow_registers<kConsumerRegisters>();

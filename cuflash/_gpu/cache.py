@@ -57,8 +57,7 @@ def _forward_pass(builder: Builder, prefers_hopper: bool) -> Callable[[Builder],
     problem, caches = builder.problem, {name: builder.operands[name] for name in ("k", "v")}
     if "k_scale" in problem.arrays or not all(has_whole_chunks(cache.spec) for cache in caches.values()):
         return None
-    # A box of the copy engine must fill whole rounds of the swizzle.
-    if prefers_hopper and (not builder.features.is_paged or caches["k"].spec.shape[1] % 8 == 0):
+    if prefers_hopper:
         mapped = {
             name: cache._replace(spec=spec) for name, cache in caches.items() if (spec := staging.in_place(cache.spec))
         }

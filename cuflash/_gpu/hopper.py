@@ -28,7 +28,7 @@ def forward(builder: Builder) -> None:
     head_size, value_size = _sizes(builder.problem)
     tiling = hopper_tiling.forward(head_size, value_size, builder.features)
     page_size = builder.problem.arrays["k"].shape[1] if builder.features.is_paged else tiling.tile_keys
-    box_keys = math.gcd(page_size, tiling.tile_keys)
+    box_keys = math.gcd(page_size, tiling.tile_keys) if page_size % 8 == 0 else 1
     rows = {"q": tiling.tile_queries, "k": box_keys, "v": box_keys, "out": 16}
     constants = {**tiling._asdict(), "box_keys": box_keys}
     order = builder.schedule(tiling.tile_queries)
