@@ -1,4 +1,4 @@
-# `make demo`, `make test` and `make lint` each install what they need into a virtual environment.
+# Each target installs what it needs into a virtual environment.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -14,16 +14,28 @@ TORCH_cuda12 := torch==2.10.0
 TORCH_cuda13 := torch==2.13.0
 FRAMEWORKS ?= $(TORCH_$(CUDA)) jax flax transformers
 WORKERS ?= auto
+TEST_TOOLS := $(VENV)/.test-$(CUDA)$(if $(FRAMEWORKS),-frameworks)
 
-.PHONY: demo test lint
+.PHONY: demo test long sanitize old-nvrtc lint
 
 demo: $(VENV)/.demo-$(if $(DRIVER_CUDA),$(CUDA),cpu)
 	$(BIN)/python -m cuflash demo
 
 # The tests compile the kernels even without a GPU, and run them on an emulator that g++ builds.
-test: $(VENV)/.test-$(CUDA)$(if $(FRAMEWORKS),-frameworks)
+test: $(TEST_TOOLS)
 	@command -v g++ >/dev/null || { echo "The tests need g++; on Debian or Ubuntu: apt-get install g++"; exit 1; }
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) $(TESTS)
+
+# Over 20,000 drawn examples on a Hopper card. Tests are dealt out one by one, since each takes seconds.
+long: $(TEST_TOOLS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist load --maxschedchunk 1 --hypothesis-profile long \
+		-k "(hopper or portable) and not portable_sm" tests/test_drawn.py
+
+sanitize: $(TEST_TOOLS)
+	$(BIN)/python tests/sanitize.py
+
+old-nvrtc: $(VENV)/old-nvrtc/.installed
+	$(VENV)/old-nvrtc/bin/python tests/old_nvrtc.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -41,6 +53,12 @@ $(VENV)/.demo-%: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.test-%: pyproject.toml | $(BIN)/pip
 	$(INSTALL) ".[$(CUDA),test]" $(FRAMEWORKS)
+	@touch $@
+
+# An environment of its own, because two CuPy wheels conflict.
+$(VENV)/old-nvrtc/.installed: pyproject.toml | $(BIN)/pip
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --editable ".[cuda12]" hypothesis "nvidia-cuda-nvrtc-cu12==12.4.*"
 	@touch $@
 
 $(VENV)/.lint: pyproject.toml | $(BIN)/pip

@@ -3,6 +3,7 @@
 parts:
   peers       forward and backward throughput beside each installed peer and standard attention (the default)
   standard    forward + backward beside standard attention, at 4k tokens
+  accuracy    the error against float64 for each dtype, beside standard attention and the peers
   documents   16 documents as `key_range` and as `mask`, beside full attention
   decoding    single tokens over a KV cache beside the peers; ragged batches, fp8 and long queries
   memory      peak memory and time of forward + backward at 8k, 64k and 1M tokens
@@ -19,7 +20,7 @@ from pathlib import Path
 from benchmarks.report import Report
 from cuflash._commands import info
 
-PARTS = ("peers", "standard", "documents", "decoding", "memory", "host_time", "llama", "first_call")
+PARTS = ("peers", "standard", "accuracy", "documents", "decoding", "memory", "host_time", "llama", "first_call")
 
 
 def main() -> int:

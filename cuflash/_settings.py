@@ -7,10 +7,14 @@ import reprlib
 import sys
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 LAYOUTS = ("bshd", "bhsd")
 BACKENDS = ("auto", "hopper", "portable", "cpu")
+# Python counts a bool as an integer, and NumPy a duration.
+_NO_NUMBERS = (bool, np.timedelta64)
+_REALS = (numbers.Real, ml_dtypes.bfloat16)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -37,7 +41,7 @@ def read_settings(window: Any, *others: Any) -> Settings:
         return _check(*arguments)
     try:
         return _remembered(*arguments)
-    except TypeError:
+    except (TypeError, ValueError):
         pass  # Perhaps only an unhashable value, which deserves a better message than the cache's.
     return _check(*arguments)
 
@@ -59,7 +63,10 @@ def pair(name: str, value: Any, form: str) -> tuple[Any, Any]:
 def show(value: Any) -> str:
     """A value as an error message quotes it."""
     if value is None or isinstance(value, (numbers.Number, np.generic, str, list, tuple)):
-        return reprlib.repr(value)
+        try:
+            return reprlib.repr(value)
+        except ValueError:
+            return "an int with too many digits to print"
     return f"an object of type {type(value).__module__}.{type(value).__qualname__}".replace("builtins.", "")
 
 
@@ -97,7 +104,9 @@ def _check(
         batch_invariant=_flag("batch_invariant", batch_invariant),
     )
     if settings.batch_invariant and num_splits is not None:
-        raise ValueError(f"batch_invariant=True fixes the splits itself, so num_splits must be None, got {num_splits}")
+        raise ValueError(
+            f"batch_invariant=True fixes the splits itself, so num_splits must be None, got {show(num_splits)}"
+        )
     if settings.softcap is not None and settings.softcap <= 0:
         raise ValueError(f"softcap must be above 0, or None for no cap, got {softcap}")
     if not 0 <= settings.dropout < 1:
@@ -116,9 +125,12 @@ def _flag(name: str, value: Any) -> bool:
 
 
 def _number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, _NO_NUMBERS) or not isinstance(value, _REALS):
         raise TypeError(f"{name} must be a Python or NumPy number, got {show(value)}")
-    number = math.inf if isinstance(value, int) and abs(value) > _FLOAT32_MAX else float(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf
     if not abs(number) <= _FLOAT32_MAX:
         raise ValueError(f"{name} must be finite in float32, got {show(value)}")
     return number
@@ -134,18 +146,18 @@ def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
 def _splits(value: Any) -> int | None:
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, _NO_NUMBERS) or not isinstance(value, numbers.Integral):
         raise TypeError(f"num_splits must be an int or None, got {show(value)}")
     if int(value) < 1:
-        raise ValueError(f"num_splits must be at least 1, or None to have it chosen, got {value}")
+        raise ValueError(f"num_splits must be at least 1, or None to have it chosen, got {show(int(value))}")
     return int(value)
 
 
 def _window_side(side: str, value: Any) -> int | None:
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, _NO_NUMBERS) or not isinstance(value, numbers.Integral):
         raise TypeError(f"window's {side} side must be an int or None, got {show(value)}")
     if int(value) < 0:
-        raise ValueError(f"window's {side} side must be at least 0, got {value}; an open side is None")
+        raise ValueError(f"window's {side} side must be at least 0, got {show(int(value))}; an open side is None")
     return int(value)

@@ -4,11 +4,13 @@ import json
 from dataclasses import replace
 
 import pytest
+from support.accuracy import NORM_BOUNDS
 
 torch = pytest.importorskip("torch")
 
 import cuflash
 from benchmarks import (
+    accuracy,
     cases,
     checked,
     decoding,
@@ -130,6 +132,13 @@ def llama(monkeypatch):
     for name, value in {"LAYERS": 1, "NEW_TOKENS": 3, "MOST_SECONDS": 1000}.items():
         monkeypatch.setattr(llama, name, value)
     return llama
+
+
+def test_accuracy(report):
+    accuracy.run(report, "auto", tokens=160)
+    rows = {row["dtype"]: row for row in saved(report, "accuracy") if row["entrant"] == "cuflash"}
+    for dtype, bound in NORM_BOUNDS.items():
+        assert all(bound / 1e4 < rows[dtype][f"{name}_norm"] < bound for name in accuracy.RESULTS), rows[dtype]
 
 
 def test_llama(report, llama):

@@ -1,7 +1,9 @@
 """Bad arguments get an error that names the cause, and untidy ones work like the clean ones."""
 
 import re
+from fractions import Fraction
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support.frameworks import convert, normal
@@ -42,6 +44,9 @@ FORWARD = [
     (TypeError, "scale must be a Python or NumPy number, got [1.0]", {"scale": [1.0]}),
     (ValueError, "scale must be finite in float32, got nan", {"scale": float("nan")}),
     (ValueError, "scale must be finite", {"scale": 10**400}),
+    (ValueError, "scale must be finite", {"scale": Fraction(10**400, 3)}),
+    (TypeError, "causal must be True or False, got an int with too many digits", {"causal": 10**5000}),
+    (TypeError, "window's left side must be an int or None", {"window": (np.timedelta64(1), 0)}),
     (ValueError, "softcap must be above 0, or None for no cap, got 0.0", {"softcap": 0.0}),
     (ValueError, "dropout must be at least 0 and below 1, got 1", {"dropout": 1, "seed": 0}),
     (ValueError, "dropout=0.1 needs a seed", {"dropout": 0.1}),
@@ -150,6 +155,7 @@ def test_devices_cannot_be_mixed():
     ("untidy", "clean"),
     [
         ({"causal": np.True_, "scale": np.float32(0.5)}, {"causal": True, "scale": 0.5}),
+        ({"softcap": ml_dtypes.bfloat16(2)}, {"softcap": 2.0}),
         ({"window": [np.int64(2), None]}, {"window": (2, None)}),
         ({"causal": True, "window": (2, 5)}, {"window": (2, 0)}),
         ({"kv_lens": (np.int16(3), np.uint8(3))}, {"kv_lens": 3}),

@@ -20,6 +20,22 @@ def test_zero_sizes(backend, variant, batch, q_length, kv_length, heads):
     assert not any(x.any() for name, x in found.items() if name != "lse")
 
 
+@pytest.mark.parametrize("variant", [MASKED])
+@pytest.mark.parametrize(("batch", "heads"), [(0, 2), (2, 0)])
+def test_a_mask_and_a_bias_with_no_elements(backend, variant, batch, heads):
+    q, k, v, dout = variant.inputs(5, 7, batch=(batch,), heads=(heads, 1))
+    mask, bias = (np.zeros((batch, heads, 5, 7), dtype) for dtype in (bool, np.float32))
+    check(backend, q, k, v, dout, **variant.neutral(q, k, mask=mask, bias=bias))
+
+
+@pytest.mark.parametrize("variant", [MASKED])
+def test_a_bias_broadcast_over_an_empty_batch_axis_gets_a_zero_gradient(backend, variant):
+    q, k, v, dout = variant.inputs(5, 7, batch=(2, 0))
+    bias = np.ones((2, 1, 1, 5, 7), np.float32)
+    found = backend.results(q, k, v, dout, **variant.neutral(q, k, bias=bias))
+    np.testing.assert_array_equal(found["dbias"], np.zeros_like(bias))
+
+
 @pytest.mark.parametrize("variant", [PACKED])
 def test_empty_packed_sequences(backend, variant):
     q, k, v, dout = variant.inputs(5, 9, batch=())

@@ -7,8 +7,10 @@ of its own, beside which NVRTC before 12.9 refuses `sm_90a`.
 import atexit
 import functools
 import hashlib
+import importlib.util
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,9 +29,10 @@ class Binary(NamedTuple):
 
 @functools.cache
 def nvrtc() -> Any:
+    _give_cupy_a_cache()
     try:
         from cupy.cuda import nvrtc as module
-    except ImportError as error:
+    except (ImportError, OSError) as error:
         raise BackendError(f"CuPy cannot be imported ({error}): {INSTALL_HINT}") from error
     try:
         module.getVersion()
@@ -53,8 +56,9 @@ def build(source: str, target: str) -> Binary:
         code = api.getCUBIN(program) + b"\0" if target.startswith("sm_") else api.getPTX(program)
         return Binary(code, api.getProgramLog(program))
     except api.NVRTCError as error:
-        version = "{}.{}".format(*api.getVersion())
-        raise BackendError(f"NVRTC {version} failed on a kernel for {target}:\n{api.getProgramLog(program)}") from error
+        message = "NVRTC {}.{}".format(*api.getVersion()) + f" failed on a kernel for {target}:"
+        advice = f"\nThe kernels need NVRTC 12.4 or newer: {INSTALL_HINT}" if api.getVersion() < (12, 4) else ""
+        raise BackendError(f"{message}\n{api.getProgramLog(program)}{advice}") from error
     finally:
         api.destroyProgram(program)
 
@@ -64,7 +68,7 @@ def build_cached(source: str, target: str) -> Path:
     digest = hashlib.sha256(repr((source, _options(target), nvrtc().getVersion())).encode()).hexdigest()
     name = digest[:40] + (".cubin" if target.startswith("sm_") else ".ptx")
     path = _cache_directory() / name
-    if os.access(path, os.R_OK):
+    if _is_intact(path):
         return path
     code = build(source, target).code
     try:
@@ -77,15 +81,36 @@ def _options(target: str) -> tuple[str, ...]:
     return (f"-arch={target}", "-std=c++17", "-default-device", "--ptxas-options=-v")
 
 
+def _is_intact(path: Path) -> bool:
+    """The driver trusts a file's contents, so a damaged one could crash it or compute wrong results."""
+    try:
+        return _checksum(path.read_bytes()) == path.with_suffix(".sha256").read_bytes()
+    except OSError:
+        return False
+
+
+def _checksum(code: bytes) -> bytes:
+    return hashlib.sha256(code).hexdigest().encode()
+
+
 def _publish(code: bytes, path: Path) -> Path:
-    """Another process sees all of the file or none of it."""
+    """Another process sees all of a file or none of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(code)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(file.name, path)
+    with tempfile.TemporaryDirectory(dir=path.parent) as directory:
+        for destination, contents in ((path, code), (path.with_suffix(".sha256"), _checksum(code))):
+            draft = Path(directory) / destination.name
+            draft.write_bytes(contents)
+            draft.replace(destination)
     return path
+
+
+def _give_cupy_a_cache() -> None:
+    """Importing CuPy fails if it cannot make its own cache folder, as in a read-only home."""
+    if "CUPY_CACHE_DIR" not in os.environ and "cupy" not in sys.modules and importlib.util.find_spec("cupy"):
+        try:
+            os.makedirs(os.path.expanduser("~/.cupy/kernel_cache"), exist_ok=True)
+        except OSError:
+            os.environ["CUPY_CACHE_DIR"] = str(_temporary_directory() / "cupy")
 
 
 def _cache_directory() -> Path:

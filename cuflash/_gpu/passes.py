@@ -25,7 +25,9 @@ def summarize_ranges(builder: Builder) -> None:
 def summarize_mask(builder: Builder) -> None:
     mask = builder.operands["mask"]
     *plane_strides, query_stride, key_stride = strides = broadcast_strides(mask.spec)
-    *planes, queries, keys = (extent if stride else 1 for extent, stride in zip(mask.spec.shape, strides, strict=True))
+    *planes, queries, keys = (
+        size if stride or not size else 1 for size, stride in zip(mask.spec.shape, strides, strict=True)
+    )
     shape = (*planes, ceil_div(queries, _SUMMARY_BLOCK), ceil_div(keys, _SUMMARY_BLOCK))
     summary = builder.operands["mask_summary"] = builder.scratch(ArraySpec.compact(shape, "uint8"))
 
