@@ -62,6 +62,15 @@ def test_a_nan_bias_spoils_its_own_row_only(backend, variant):
     assert np.isnan(found["lse"]).sum() == 1
 
 
+@pytest.mark.parametrize("variant", [MASKED])
+def test_a_nan_bias_in_a_sequence_with_no_queries_has_no_effect(backend, variant):
+    q, k, v, dout = variant.inputs(20, 20, batch=(2,))
+    bias = np.zeros((2, 1, 20, 20), np.float32)
+    bias[1] = np.nan
+    found = backend.results(q, k, v, dout, **variant.neutral(q, k, bias=bias, q_lens=np.array([20, 0])))
+    assert not [name for name in ("out", "dq", "dk", "dv", "dbias") if wide(found[name][1]).any()]
+
+
 @pytest.mark.parametrize(
     ("variant", "score"), [(FULL, -120), (ODD, -120), (CAUSAL, -15), (UNEVEN, -15), (SINGLE, -120)]
 )

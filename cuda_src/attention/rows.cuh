@@ -27,9 +27,3 @@ template <bool kKeyRows>
 DEVICE HeadRows columns_for(const Attention& call, const Tile& tile) {
   return head_rows<!kKeyRows>(call, tile.sequence, kKeyRows ? tile.head : kv_head_of(call, tile.head));
 }
-
-// After the last step comes one past every length. Loading it reads nothing, and is cheaper than a branch.
-template <class ColumnWalk>
-DEVICE Step next_or_outside(ColumnWalk& walk) {
-  return walk.more() ? walk.next() : Step{kLargestOffset, false};
-}

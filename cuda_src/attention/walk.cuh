@@ -64,3 +64,9 @@ class Walk {
   int first_, end_;                // the tiles not yet taken, or if sparse not yet examined
   u32 visible_ = 0, partial_ = 0;  // a bit for each of the tiles from `end_` on
 };
+
+// After the last step comes one past every length. Loading it reads nothing, and is cheaper than a branch.
+template <class ColumnWalk>
+DEVICE Step next_or_outside(ColumnWalk& walk) {
+  return walk.more() ? walk.next() : Step{kLargestOffset, false};
+}

@@ -104,7 +104,7 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
       k.release();
       if (!walk.more()) q.release();
     };
-    const Step first_step = walk.next();
+    const Step first_step = next_or_outside(walk);  // with no step, all is hidden, even a NaN bias past `q_lens`
     release_inputs();
 
     // A warpgroup with no rows only keeps in step, and leaves the tensor cores to the others.
