@@ -145,7 +145,7 @@ class Builder:
 
     def _describe_arrays(self, call: params.Attention, launch: Launch) -> None:
         extents, batch_strides = self._fold_batch()
-        call.batch_extents[: len(extents)] = extents
+        call.batch_extents[: len(extents)] = [max(extent, 1) for extent in extents]  # the kernels divide by them
         for name, operand in self.operands.items():
             field, spec = getattr(call, name), operand.spec
             launch.bind(field, "data", operand)
