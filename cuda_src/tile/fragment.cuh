@@ -13,8 +13,6 @@ DEVICE int column_of(int slot) { return lane_index() % 4 * 2 + slot / 2 * 8 + sl
 
 template <int kColumns>
 struct Fragment {
-  static constexpr int kSlots = kColumns / 4;
-
   Real values[kColumns / 2];
 
   DEVICE Real& operator()(int half, int slot) { return values[slot / 2 * 4 + half * 2 + slot % 2]; }

@@ -7,6 +7,7 @@ from cuflash._gpu import decode_tiling, hopper, params, portable, portable_tilin
 from cuflash._gpu.builder import Builder
 from cuflash._gpu.decode_tiling import Shape, Tiling
 from cuflash._gpu.driver import Device
+from cuflash._gpu.features import compiled_sizes
 from cuflash._gpu.launch import MAX_BLOCKS, Plan
 from cuflash._gpu.schedule import MOST_DECODED, segment_count
 from cuflash._gpu.source import Constant
@@ -64,7 +65,7 @@ def _forward_pass(builder: Builder, prefers_hopper: bool) -> Callable[[Builder],
         if mapped.keys() == caches.keys():
             builder.operands.update(mapped)
             return hopper.forward
-    sizes = round_up(problem.head_size, 16), round_up(problem.value_size, 16)
+    sizes = compiled_sizes(problem)
     fits = portable_tiling.forward(problem.dtype, *sizes, builder.features, builder.device)
     return portable.forward if fits else None
 
@@ -89,7 +90,7 @@ def _decode_few(builder: Builder, problem: Decode) -> None:
     group = problem.q_heads // problem.kv_heads
     if problem.q_length * problem.q_heads > MAX_BLOCKS // 2:
         raise ValueError(f"q has {problem.q_length * problem.q_heads} rows, and the limit is {MAX_BLOCKS // 2}")
-    sizes = round_up(problem.head_size, 16), round_up(problem.value_size, 16)
+    sizes = compiled_sizes(problem)
     shape = Shape(problem.dtype, "k_scale" in problem.arrays, *sizes, _expected_rows(builder, problem, group))
     tiling = decode_tiling.choose(shape, builder.device)
     tokens = min(problem.q_length, builder.most_decoded)

@@ -5,11 +5,10 @@ from itertools import product
 from typing import NamedTuple
 
 from cuflash._gpu.driver import Device
-from cuflash._gpu.portable_tiling import on_tensor_cores
+from cuflash._gpu.portable_tiling import on_tensor_cores, resident_blocks
 from cuflash._gpu.strides import ceil_div, round_up
 from cuflash._problem import ITEM_BYTES
 
-_RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block on it
 _BOOKKEEPING_BYTES = 1024
 _STAGE_BYTES = 65536
 
@@ -75,8 +74,7 @@ def _candidates(shape: Shape, device: Device) -> list[tuple[Tiling, tuple[int, .
     found: list[tuple[Tiling, tuple[int, ...]]] = []
     for rows, slices, slice_keys, stages in product((16, 32, 64), (1, 2, 4, 8), (16, 32, 64), (1, 2)):
         tiling = Tiling(rows, slices * slice_keys, slices, bands, band, stages, resident_blocks=1)
-        room = (device.shared_bytes + _RESERVED_BYTES) // (tiling.shared_bytes(shape) + _RESERVED_BYTES)
-        blocks = min(room, 8 // tiling.warps, 2)
+        blocks = min(resident_blocks(tiling.shared_bytes(shape), tiling.warps, device), 2)
         sums = band // 2 + slice_keys // 2
         if not blocks or not 4 <= tiling.tile_keys // tiling.warps <= 32 or sums > (136 if is_narrow else 48):
             continue

@@ -55,14 +55,14 @@ class Features(NamedTuple):
         )
 
 
+def compiled_sizes(problem: Problem) -> tuple[int, int]:
+    """The head sizes of k and v in steps of 16, the depth of one matrix instruction."""
+    return round_up(problem.head_size, 16), round_up(problem.value_size, 16)
+
+
 def shape_constants(problem: Problem) -> dict[str, Constant]:
-    """Head sizes are compiled in steps of 16, the depth of one matrix instruction."""
-    return {
-        "element": problem.dtype,
-        "head_size": round_up(problem.head_size, 16),
-        "value_size": round_up(problem.value_size, 16),
-        "packed": problem.packed,
-    }
+    head_size, value_size = compiled_sizes(problem)
+    return {"element": problem.dtype, "head_size": head_size, "value_size": value_size, "packed": problem.packed}
 
 
 def factors(problem: Problem, features: Features) -> dict[str, float]:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from cuflash._gpu import hopper_tiling, params, passes, row_map
 from cuflash._gpu.builder import Builder
 from cuflash._gpu.driver import TICKET_COUNTERS, Device
+from cuflash._gpu.features import compiled_sizes
 from cuflash._gpu.source import Constant
-from cuflash._gpu.strides import round_up
 from cuflash._problem import Problem
 
 MAX_HEAD_SIZE = 256
@@ -25,7 +25,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def forward(builder: Builder) -> None:
-    head_size, value_size = _sizes(builder.problem)
+    head_size, value_size = compiled_sizes(builder.problem)
     tiling = hopper_tiling.forward(head_size, value_size, builder.features)
     page_size = builder.problem.arrays["k"].shape[1] if builder.features.is_paged else tiling.tile_keys
     box_keys = math.gcd(page_size, tiling.tile_keys) if page_size % 8 == 0 else 1
@@ -38,7 +38,7 @@ def forward(builder: Builder) -> None:
 
 def backward(builder: Builder) -> None:
     problem = builder.problem
-    head_size, value_size = _sizes(problem)
+    head_size, value_size = compiled_sizes(problem)
     tilings = hopper_tiling.backward(head_size, value_size, builder.features, problem.deterministic)
     passes.prepare_backward(builder, sums_dq=tilings[0].adds_dq)
     rows = hopper_tiling.BACKWARD_ROWS
@@ -57,10 +57,6 @@ def backward(builder: Builder) -> None:
         )
     if tilings[0].adds_dq:
         passes.convert_dq(builder)
-
-
-def _sizes(problem: Problem) -> tuple[int, int]:
-    return round_up(problem.head_size, 16), round_up(problem.value_size, 16)
 
 
 def _launch(

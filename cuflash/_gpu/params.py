@@ -11,7 +11,7 @@ UPLOAD_WORDS = 500  # parameters may take 4 KiB
 MERGED_PARTS = 16
 
 # The enumeration `Kind` of attention/kinds.cuh. Masks and scratch arrays have types that the source knows.
-ABSENT, INLINE, OTHER = 0, 1, 9
+INLINE, OTHER = 1, 9
 KINDS = {"int32": 2, "uint32": 3, "int64": 4, "uint64": 4, "float16": 5, "bfloat16": 6, "float32": 7, "float64": 8}
 
 TENSORS = ("q", "k", "v", "out", "dout", "dq", "dk", "dv", "new_v", "rotated_q")

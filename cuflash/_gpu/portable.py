@@ -5,17 +5,17 @@ from collections.abc import Mapping
 
 from cuflash._gpu import params, passes, portable_tiling
 from cuflash._gpu.builder import Builder
+from cuflash._gpu.features import compiled_sizes
 from cuflash._gpu.launch import MAX_BLOCKS
 from cuflash._gpu.source import Constant
 from cuflash._gpu.strides import ceil_div, round_up
-from cuflash._problem import Problem
 
 _SIMPLE_WARPS = 4
 _BIAS_WARPS = 8
 
 
 def forward(builder: Builder) -> None:
-    dtype, (head_size, value_size) = builder.problem.dtype, _sizes(builder.problem)
+    dtype, (head_size, value_size) = builder.problem.dtype, compiled_sizes(builder.problem)
     tiling = portable_tiling.forward(dtype, head_size, value_size, builder.features, builder.device)
     if tiling is None:
         _launch_simple(builder, "forward_simple", False, [value_size])
@@ -25,7 +25,7 @@ def forward(builder: Builder) -> None:
 
 
 def backward(builder: Builder) -> None:
-    problem, sizes = builder.problem, _sizes(builder.problem)
+    problem, sizes = builder.problem, compiled_sizes(builder.problem)
     tilings = portable_tiling.backward(problem.dtype, *sizes, builder.features, problem.deterministic, builder.device)
     sums_dq = tilings is not None and tilings[0].adds_dq
     passes.prepare_backward(builder, sums_dq)
@@ -60,10 +60,6 @@ def bias_gradient(builder: Builder) -> None:
     program = builder.program("bias_gradient", constants, 32 * _BIAS_WARPS, shared_bytes=shared_bytes)
     order = params.Schedule(tickets=patches, units=terms, group=group)
     builder.launch(program, ceil_div(patches * group, _BIAS_WARPS), order)
-
-
-def _sizes(problem: Problem) -> tuple[int, int]:
-    return round_up(problem.head_size, 16), round_up(problem.value_size, 16)
 
 
 def _common(builder: Builder) -> dict[str, Constant]:

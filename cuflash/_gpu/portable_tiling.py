@@ -81,7 +81,7 @@ def forward(dtype: str, head_size: int, value_size: int, features: Features, dev
     costs = {}
     for (strips, holds), warps, keys, stages in product(shapes, (4, 8, 2), key_counts, (2, 1)):
         tiling = Forward(16 * strips * warps, keys, strips, stages, value_columns, holds)
-        blocks = _resident_blocks(tiling.shared_bytes(dtype, head_size), warps, device)
+        blocks = resident_blocks(tiling.shared_bytes(dtype, head_size), warps, device)
         registers = strips * (value_columns + keys + holds * head_size // 2) // 2
         registers += _copy_registers(keys * _row_bytes(dtype, head_size), warps, device)
         registers += 4 * (stages == 2 and head_size > 128)  # the addresses of K's and V's copies at once
@@ -134,7 +134,7 @@ def _backward_cost(
     for_sums, for_dq = strips * sum(shares) // 2, tiling.adds_dq * tiling.dq_strips * dq_share // 2
     for_copies = _copy_registers(tiling.tile_columns * _row_bytes(dtype, head_size, value_size), tiling.warps, device)
     spare = _spare_registers(dtype, features, strips, width, device) - for_copies
-    blocks = _resident_blocks(tiling.shared_bytes(dtype, head_size, value_size), tiling.warps, device)
+    blocks = resident_blocks(tiling.shared_bytes(dtype, head_size, value_size), tiling.warps, device)
     if not blocks or for_sums > 128 or for_dq > 64 or for_sums + max(strips * width, for_dq) > spare:
         return None
 
@@ -155,7 +155,8 @@ def _row_bytes(dtype: str, *sizes: int) -> int:
     return sum(round_up(size * ITEM_BYTES[dtype], 128) for size in sizes)
 
 
-def _resident_blocks(shared_bytes: int, warps: int, device: Device) -> int:
+def resident_blocks(shared_bytes: int, warps: int, device: Device) -> int:
+    """On one multiprocessor; 0 if a block does not fit."""
     return min((device.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES), _WARPS // warps)
 
 

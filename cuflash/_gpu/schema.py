@@ -4,7 +4,6 @@ import ctypes
 from typing import Any
 
 _SCALARS: dict[Any, str] = {
-    ctypes.c_uint8: "u8",
     ctypes.c_int32: "int",
     ctypes.c_uint32: "u32",
     ctypes.c_int64: "i64",
