@@ -63,7 +63,8 @@ def backward(head_size: int, value_size: int, features: Features, deterministic:
         # For each column, a thread holds half a register of scores, and as much of their gradients and of the bias.
         spare = (200 if options else 208) - options - (head_size * sums_scoring + value_size * sums_dv) // 2
         per_column = (1 if sums_scoring else 3 / 4) + features.has_bias / 2
-        columns = _multiple_of_16(128, spare / per_column, (room - row_bytes) / (2 * column_bytes))
+        most = 128 if options <= 40 else 64  # every option at once takes more registers than their sum
+        columns = _multiple_of_16(most, spare / per_column, (room - row_bytes) / (2 * column_bytes))
         if adds_dq:
             columns = 128 if max(head_size, value_size) <= 64 and not options else 64
             room -= BACKWARD_ROWS * (2 * _row_bytes(columns) + 4 * dq_columns(head_size, columns))
