@@ -85,6 +85,13 @@ def test_large_lse(backend):
     np.testing.assert_allclose(out.astype(float), (outs[0].astype(float) + outs[1].astype(float)) / 2, rtol=2**-8)
 
 
+def test_large_lse_in_more_parts_than_one_launch_takes(backend):
+    outs, lses = parts(["float32"] * 40, (2, 9, 3, 64), (2, 3, 9))
+    for lse in lses[:20]:
+        lse[0] = -np.inf
+    check(backend, outs, [lse + np.float32(9000) for lse in lses])
+
+
 def test_blocks_of_keys_merge_into_attention_over_all_of_them(backend):
     q, k, v, _ = CAUSAL.inputs(90, 100, batch=(2,), heads=(4, 2))
     sinks, outs, lses = np.arange(4.0), [], []

@@ -46,7 +46,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) merge(const __grid_consta
     const Rows& out = params.parts[part].out;
     const Real lse = position.read(params.parts[part].lse), weight = fast_exp2((lse - top) * kLog2OfE);
     if (lse == -infinity()) continue;
-    total += weight;
+    const Real* first_totals = part == 0 ? static_cast<Real*>(params.first_totals) : nullptr;
+    total += first_totals ? weight * first_totals[position.offset_in(params.parts[0].lse)] : weight;
     if constexpr (kChunk == 1) {
       sums[0] = multiply_add(weight, position.read(out, channel), sums[0]);
     } else {
@@ -58,11 +59,15 @@ extern "C" __global__ void __launch_bounds__(kThreads) merge(const __grid_consta
   }
 
   const Rows &out = params.result.out, &lse = params.result.lse;
-  const Real normalizer = total == 0 ? 0 : 1 / total;
+  // A result that is the next launch's first part keeps `top` and `total` apart: a large lse would round the latter.
+  Real* totals = static_cast<Real*>(params.result_totals);
+  const Real normalizer = totals ? 1 : total == 0 ? 0 : 1 / total;
   Chunk chunk;
   UNROLL
   for (int at = 0; at < kChunk; ++at) chunk[at] = narrow<OutElement>(sums[at] * normalizer);
   *reinterpret_cast<Chunk*>(static_cast<OutElement*>(out.data) + position.offset_in(out) +
                             channel * out.channel_stride) = chunk;
-  if (channel == 0) static_cast<Real*>(lse.data)[position.offset_in(lse)] = top + log(total);
+  if (channel != 0) return;
+  if (totals) totals[position.offset_in(lse)] = total;
+  static_cast<Real*>(lse.data)[position.offset_in(lse)] = totals && total > 0 ? top : top + log(total);
 }

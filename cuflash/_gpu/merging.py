@@ -20,20 +20,22 @@ def plan(problem: Merge, device: Device) -> Plan:
     operands = {name: Operand(spec, source) for source, (name, spec) in enumerate(problem.arrays.items())}
     parts = [(operands[f"out{index}"], operands[f"lse{index}"]) for index in range(problem.parts)]
     result = operands["out"], operands["lse"]
-    launches, workspace_bytes = [], 0
+    launches, workspace_bytes, totals = [], 0, None
     while len(parts) > params.MERGED_PARTS:
         scratch = []
-        for operand in result:
+        for operand in (*result, result[1]):
             spec = ArraySpec.compact(operand.spec.shape, result[1].spec.dtype)
             scratch.append(Operand(spec, WORKSPACE, workspace_bytes))
             workspace_bytes += round_up(math.prod(spec.shape) * ITEM_BYTES[spec.dtype], 256)
         merged = scratch[0], scratch[1]
-        launches.append(_launch(device, parts[: params.MERGED_PARTS], merged))
-        parts = [*parts[params.MERGED_PARTS :], merged]
-    return Plan(device, [*launches, _launch(device, parts, result)], (), workspace_bytes)
+        launches.append(_launch(device, parts[: params.MERGED_PARTS], merged, totals, scratch[2]))
+        parts, totals = [merged, *parts[params.MERGED_PARTS :]], scratch[2]
+    return Plan(device, [*launches, _launch(device, parts, result, totals, None)], (), workspace_bytes)
 
 
-def _launch(device: Device, parts: Sequence[_Part], result: _Part) -> Launch:
+def _launch(
+    device: Device, parts: Sequence[_Part], result: _Part, first_totals: Operand | None, result_totals: Operand | None
+) -> Launch:
     everything, out = [result, *parts], result[0].spec
     strides = []
     for part_out, part_lse in everything:
@@ -55,6 +57,9 @@ def _launch(device: Device, parts: Sequence[_Part], result: _Part) -> Launch:
     launch = Launch(device, Program("merge", params.Merge, constants, _THREADS), ceil_div(chunks, _THREADS))
     launch.params.extents[: len(extents)] = extents
     launch.params.chunks, launch.params.row_chunks, launch.params.count = chunks, out.shape[-1] // chunk, len(parts)
+    for name, totals in (("first_totals", first_totals), ("result_totals", result_totals)):
+        if totals:
+            launch.bind(launch.params, name, totals)
     fields = [rows for part in (launch.params.result, *launch.params.parts) for rows in (part.out, part.lse)]
     for rows, operand, own in zip(fields, (operand for part in everything for operand in part), folded, strict=False):
         rows.strides[: len(own)], rows.channel_stride = own, operand.spec.strides[-1]

@@ -128,6 +128,7 @@ class Merge(Structure):
         ("extents", c_uint64 * MAX_AXES),
         ("chunks", c_uint64),
         *_all(c_int32, "row_chunks count"),
+        *_all(c_void_p, "first_totals result_totals"),
         ("result", Part),
         ("parts", Part * MERGED_PARTS),
     )
