@@ -8,7 +8,7 @@
 //
 // Barriers. A stage is filled when its bytes have landed, and free when every warp that reads it has released it.
 #include "attention/forward.cuh"
-#include "attention/page_boxes.cuh"
+#include "attention/page_loads.cuh"
 #include "attention/persistent.cuh"
 #include "tile/warpgroup.cuh"
 

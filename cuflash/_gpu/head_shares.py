@@ -43,7 +43,9 @@ def _count(builder: Builder) -> int:
     if problem.q_length < _FEWEST_QUERIES or tiles == 0:
         return 1
     wanted = min(ceil_div(_WAVES * builder.device.multiprocessors, tiles), group)
-    return next((count for count in range(max(wanted, 1), group + 1) if group % count == 0), 1)
+    # Shares are equal. Where the nearest divisor is far above, its scratch would be out of proportion.
+    counts = [count for count in range(1, 2 * wanted + 1) if group % count == 0] or [1]
+    return next((count for count in counts if count >= wanted), counts[-1])
 
 
 def _add_up(builder: Builder, shares: Operand, total: Operand, count: int) -> Launch:
