@@ -73,7 +73,7 @@ def test_a_named_backend_on_the_other_device(kind):
     check_both(kind, STEP, backend="cpu" if kind in ON_GPU else "portable")
 
 
-@pytest.mark.skipif(not emulator.available(), reason="needs g++")
+@pytest.mark.skipif(not emulator.available(), reason="needs g++, and beside a GPU CUFLASH_EMULATOR=1")
 @pytest.mark.parametrize("on_host", [False, True], ids=["arrays", "lists"])
 def test_prepared_calls_hand_kernels_their_arrays_and_the_default_scale(on_host):
     case = STEP.but(variant=FP8_CACHE, on_host=on_host)

@@ -12,7 +12,7 @@ import cuflash
 from cuflash._gpu.driver import TensorMapLayout
 from cuflash._gpu.source import SOURCES
 
-pytestmark = pytest.mark.skipif(not emulator.available(), reason="needs g++")
+pytestmark = pytest.mark.skipif(not emulator.available(), reason="needs g++, and beside a GPU CUFLASH_EMULATOR=1")
 
 REPORTED = {
     "missing_arrival": r"deadlock in block 0\nthreads 0 to 159 wait at an mbarrier",

@@ -26,7 +26,7 @@ def device(request):
     if request.param == "gpu":
         return _gpu.device(0)
     if not emulator.available():
-        pytest.skip("needs g++")
+        pytest.skip("needs g++, and beside a GPU CUFLASH_EMULATOR=1")
     return emulator.EmulatedDevice()
 
 
