@@ -61,7 +61,6 @@ class Mailbox {
 
   DEVICE Tile take() {
     const Tile tile = storage_.tiles[ring_.stage()];
-    __syncwarp();
     ring_.release();
     return tile;
   }

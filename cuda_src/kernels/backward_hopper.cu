@@ -142,7 +142,6 @@ DEVICE void add_dq(const Attention& call, Shared& shared) {
       bulk_commit();
       bulk_wait_read<0>();
     }
-    __syncwarp();
     ring.release();
   });
 }

@@ -37,6 +37,7 @@ class Ring {
   // A reader waits until the stage is filled, and releases it when all its lanes have done with it.
   DEVICE void wait_until_filled() { filled().wait(lap() & 1); }
   DEVICE void release() {
+    __syncwarp();
     if (lane_index() == 0) barriers_.freed[stage()].arrive();
     advance();
   }
