@@ -133,7 +133,7 @@ class _Data:
     def attention(self, backend: str) -> Call:
         attend = functools.partial(cuflash.attention, causal=True, backend=backend)
         if not self.packed:
-            return self.checked_call(attend, self.dense())
+            return self.checked_call(attend, self.dense().to(self.q.dtype))
         offsets = _offsets(self.batch.counts()), _offsets(self.batch.lengths)
         return self.checked_call(functools.partial(attend, cu_seqlens_q=offsets[0], cu_seqlens_k=offsets[1]), self.rows)
 

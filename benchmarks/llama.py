@@ -19,7 +19,7 @@ from cuflash.compat.transformers import register
 
 LAYERS = 4
 VOCABULARY = 1024
-NEW_TOKENS = 12
+NEW_TOKENS = 24
 MOST_SECONDS = 1.5  # of one call of `generate`
 TOLERANCE = 0.1  # between two models in bfloat16; a wrong mask gives about 1
 

@@ -3,6 +3,7 @@
 // Warps. In the first warpgroup, one warp finds the tiles, mails them to all others and loads Q; two load K and V.
 // Each further warpgroup owns 64 queries of the tile. They take turns on the tensor cores: in its turn, a warpgroup
 // multiplies Q with one key tile and the weights of the one before with V, and then it computes the new weights.
+// Small pages are loaded row by row, which takes a warp two steps: then a second warpgroup gives each stage a warp.
 //
 // Shared memory. A ring each for Q, K and V. An outbox for each warp's output, if there is room.
 //
@@ -13,7 +14,9 @@
 #include "tile/warpgroup.cuh"
 
 constexpr int kConsumers = kTileQueries / kWarpgroupRows;
-static_assert(kThreads == (1 + kConsumers) * kWarpgroupThreads);
+constexpr int kLoaderWarps = 4 * kWarpsPerRing;
+static_assert(kThreads == 32 * kLoaderWarps + kConsumers * kWarpgroupThreads);
+static_assert(kWarpsPerRing == 1 || kWarpsPerRing == kStages);
 
 using KeyWalk = Walk<false, kTileQueries, kTileKeys>;
 
@@ -30,7 +33,7 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 
 template <class Stage>
 DEVICE void load_key_tiles(const Attention& call, Mailbox mailbox, const Tensor& tensor, const RowMap& map,
-                           Stage (&stages)[kStages], Ring<kStages> ring, bool asks) {
+                           Stage (&stages)[kStages], Ring<kStages> ring, int warp, bool asks) {
   while (mailbox.has_next()) {
     const Tile tile = mailbox.take();
     const TensorRows keys = key_rows(tile.with_head(kv_head_of(call, tile.head)));
@@ -40,7 +43,9 @@ DEVICE void load_key_tiles(const Attention& call, Mailbox mailbox, const Tensor&
     do {
       const Step step = walk.next();
       if (asks && !kLoadsRows && !walk.more()) mailbox.ask_for_next();
-      if constexpr (kIsCached) {
+      if (kWarpsPerRing > 1 && ring.stage() != warp % kWarpsPerRing) {
+        // Another warp fills this stage.
+      } else if constexpr (kIsCached) {
         const PageLoad pages(call, tensor, cached_keys(call, tile), step.first_column);
         ring.wait_until_free();
         pages.load(stages[ring.stage()], map, ring.filled());
@@ -171,7 +176,7 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_hopper(const __grid_constant__ HopperParams params) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared.mailbox.initialize(4 * kConsumers + 2);
+    shared.mailbox.initialize(4 * kConsumers + 2 * kWarpsPerRing);
     shared.q_barriers.initialize(1, 4 * kConsumers);
     shared.k_barriers.initialize(1, 4 * kConsumers);
     shared.v_barriers.initialize(1, 4 * kConsumers);
@@ -180,18 +185,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_hopper(const _
   __syncthreads();
 
   const int warp = warp_index();
-  if (warp < 4) {
+  if (warp < kLoaderWarps) {
     shrink_registers<kLoaderRegisters>();
     Mailbox mailbox(shared.mailbox);
     if (warp == 0) {
       find_tiles_and_load_queries(params, shared);
-    } else if (warp == 1) {
-      load_key_tiles(params.call, mailbox, params.call.k, params.k, shared.k, Ring(shared.k_barriers), true);
-    } else if (warp == 2) {
-      load_key_tiles(params.call, mailbox, params.call.v, params.v, shared.v, Ring(shared.v_barriers), false);
+    } else if (warp <= kWarpsPerRing) {
+      load_key_tiles(params.call, mailbox, params.call.k, params.k, shared.k, Ring(shared.k_barriers), warp,
+                     warp == 1 || kWarpsPerRing == 1);
+    } else if (warp <= 2 * kWarpsPerRing) {
+      load_key_tiles(params.call, mailbox, params.call.v, params.v, shared.v, Ring(shared.v_barriers), warp, false);
     }
   } else {
     grow_registers<kConsumerRegisters>();
-    attend(params, shared, warp - 4);
+    attend(params, shared, warp - kLoaderWarps);
   }
 }

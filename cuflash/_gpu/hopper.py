@@ -26,13 +26,13 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 def forward(builder: Builder) -> None:
     head_size, value_size = compiled_sizes(builder.problem)
-    tiling = hopper_tiling.forward(head_size, value_size, builder.features)
-    page_size = builder.problem.arrays["k"].shape[1] if builder.features.is_paged else tiling.tile_keys
-    box_keys = math.gcd(page_size, tiling.tile_keys) if page_size % 8 == 0 else 1
+    page_size = builder.problem.arrays["k"].shape[1] if builder.features.is_paged else 0
+    tiling = hopper_tiling.forward(head_size, value_size, builder.features, page_size % 8 != 0)
+    box_keys = 1 if page_size % 8 else math.gcd(page_size, tiling.tile_keys)
     rows = {"q": tiling.tile_queries, "k": box_keys, "v": box_keys, "out": 16}
     constants = {**tiling._asdict(), "box_keys": box_keys}
     order = builder.schedule(tiling.tile_queries)
-    threads = 128 + 2 * tiling.tile_queries
+    threads = 128 * tiling.warps_per_ring + 2 * tiling.tile_queries
     _launch(builder, "forward_hopper", constants, threads, {tiling.tile_keys, value_size}, rows, order)
 
 

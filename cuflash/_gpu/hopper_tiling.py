@@ -19,6 +19,7 @@ class Forward(NamedTuple):
     outbox_columns: int
     loader_registers: int
     consumer_registers: int
+    warps_per_ring: int = 1  # that load K, and V
 
 
 class Backward(NamedTuple):
@@ -38,9 +39,10 @@ class Backward(NamedTuple):
     consumer_registers: int
 
 
-def forward(head_size: int, value_size: int, features: Features) -> Forward:
+def forward(head_size: int, value_size: int, features: Features, loads_rows: bool = False) -> Forward:
+    """With `loads_rows`, K and V come from pages too small for the copy engine."""
     # Narrow heads spend as long on exponentials as on products, and a third warpgroup keeps both units busy.
-    three = max(head_size, value_size) <= 64 and _option_registers(features) == 0
+    three = max(head_size, value_size) <= 64 and _option_registers(features) == 0 and not loads_rows
     queries = 192 if three else 128
     q_bytes, key_bytes = queries * _row_bytes(head_size), _row_bytes(head_size, value_size)
     # For each key, a thread holds half a register of scores, a quarter of weights, and the bias that it loads ahead.
@@ -49,6 +51,8 @@ def forward(head_size: int, value_size: int, features: Features) -> Forward:
     room = _TILE_BYTES - q_bytes - queries * _row_bytes(64)
     keys = _multiple_of_16(128, spare / per_key, room / (2 * key_bytes))
     shares = _share_out(_TILE_BYTES, q_bytes, keys * key_bytes, queries, value_size)
+    if loads_rows and value_size <= 128:  # A second loading warpgroup takes 16 registers from the others.
+        return Forward(queries, keys, shares[0], 2, shares[2], 40, 216, warps_per_ring=2)
     registers = (32, 160) if three else (24, 240) if value_size > 192 and not _looks_up(features) else (40, 232)
     return Forward(queries, keys, *shares, *registers)
 
@@ -72,7 +76,9 @@ def backward(head_size: int, value_size: int, features: Features, deterministic:
         reads_ahead = key_rows and not adds_dq and spare >= columns * (per_column + 1 / 4)
         shares = _share_out(room, row_bytes, columns * column_bytes, BACKWARD_ROWS, max(head_size, value_size))
 
-        registers = (40, 232) if _looks_up(features) or (adds_dq and not features.has_softcap) else (24, 240)
+        # The loading warps give up all but 24 registers only where the sums leave next to none.
+        is_tight = max(head_size, value_size) > 64 and spare - columns * per_column < 24
+        registers = (24, 240) if is_tight and not _looks_up(features) else (40, 232)
         return Backward(key_rows, sums_scoring, sums_dv, adds_dq, overlaps, reads_ahead, columns, *shares, *registers)
 
     sums = (head_size + value_size) // 2 + options
