@@ -123,7 +123,7 @@ class _Data:
         if batch.page:
             pages = self.rows.unflatten(1, (-1, batch.page))
             order = torch.randperm(pages.shape[1], device=DEVICE)
-            caches = torch.empty_like(pages).index_copy_(1, order, pages)
+            caches = pages.view(torch.uint8)[:, order.argsort()].view(pages.dtype)  # as bytes, for the sake of fp8
             entries = order.int().split([length // batch.page for length in batch.lengths])
             options["block_table"] = torch.nn.utils.rnn.pad_sequence(list(entries), batch_first=True)
         else:

@@ -31,27 +31,34 @@ class PageBox {
 // Row by row with cp.async, for pages whose boxes would be too many. Eight lanes take a row of a slab.
 class PageRows {
  public:
-  DEVICE PageRows(const Attention& call, const Tensor& cache, const CachedKeys& cached, int first_key)
-      : channels_(cache.channels) {
+  // Every lane gets all its rows now, so that only the copies are left to do once the stage is free.
+  DEVICE PageRows(const Attention& call, const Tensor& cache, const CachedKeys& cached, int first_key) : cache_(cache) {
+    constexpr int kTurns = (kTileKeys + 31) / 32;
+    Slot slots[kTurns];
     UNROLL
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const Slot slot = cached.slot(call, first_key + 32 * turn + lane_index());
-      rows_[turn] = slot.exists(call) ? reinterpret_cast<u64>(cache_row<Element>(cache, slot, cached.head)) : 0;
+    for (int turn = 0; turn < kTurns; ++turn) slots[turn] = cached.slot(call, first_key + 32 * turn + lane_index());
+    __syncwarp();  // all the table's entries are asked for before any is waited for
+    UNROLL
+    for (int row = 0; row < kTileKeys; row += 4) {
+      const Slot slot = slots[row / 32];
+      const u32 offset = u32(cached.head) * u32(cache.head_stride / kChunk) +
+                         u32(slot.page) * u32(cache.batch_stride / kChunk) + slot.row * u32(cache.row_stride / kChunk);
+      rows_[row / 4] = __shfl_sync(kAllLanes, slot.exists(call) ? offset : kNoRow, row % 32 + lane_index() / 8);
     }
   }
 
   template <int kColumns>
   DEVICE void load(SwizzledTile<Element, kTileKeys, kColumns>& stage, const RowMap&, Barrier& barrier) const {
-    const int own_row = lane_index() / 8, own_column = lane_index() % 8 * 8;
+    const int own_row = lane_index() / 8, own_column = lane_index() % 8 * kChunk;
     Element* const places[2] = {opaque(stage.at(own_row, own_column)), opaque(stage.at(own_row + 4, own_column))};
+    const auto* origin = static_cast<const Vector<Element, kChunk>*>(cache_.data) + lane_index() % 8;
     UNROLL
     for (int row = 0; row < kTileKeys; row += 4) {
-      const u64 address = __shfl_sync(kAllLanes, rows_[row / 32], row % 32 + own_row);
+      const auto* source = origin + rows_[row / 4];
       UNROLL
       for (int column = 0; column < kColumns; column += 64) {
-        cp_async(places[row / 4 % 2] + column * kTileKeys + row / 8 * 8 * 64,
-                 reinterpret_cast<const Element*>(address) + own_column + column,
-                 address != 0 && own_column + column < channels_);
+        cp_async(places[row / 4 % 2] + column * kTileKeys + row / 8 * 8 * 64, source + column / kChunk,
+                 rows_[row / 4] != kNoRow && (column + 64 <= kColumns - 8 || own_column + column < cache_.channels));
       }
     }
     cp_async_commit();
@@ -62,10 +69,11 @@ class PageRows {
   }
 
  private:
-  static constexpr int kTurns = (kTileKeys + 31) / 32;
+  static constexpr int kChunk = 8;
+  static constexpr u32 kNoRow = ~0u;
 
-  u64 rows_[kTurns];
-  int channels_;
+  const Tensor& cache_;
+  u32 rows_[kTileKeys / 4];  // in chunks of 16 bytes from the start of the cache
 };
 
 // A box fills whole rounds of the swizzle.

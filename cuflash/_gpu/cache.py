@@ -62,12 +62,18 @@ def _forward_pass(builder: Builder, prefers_hopper: bool) -> Callable[[Builder],
         mapped = {
             name: cache._replace(spec=spec) for name, cache in caches.items() if (spec := staging.in_place(cache.spec))
         }
-        if mapped.keys() == caches.keys():
+        # Small pages are found by 32-bit offsets, in units of 16 bytes.
+        in_reach = caches["k"].spec.shape[1] % 8 == 0 or all(_span(cache.spec) < 2**35 for cache in mapped.values())
+        if mapped.keys() == caches.keys() and (in_reach or not builder.features.is_paged):
             builder.operands.update(mapped)
             return hopper.forward
     sizes = compiled_sizes(problem)
     fits = portable_tiling.forward(problem.dtype, *sizes, builder.features, builder.device)
     return portable.forward if fits else None
+
+
+def _span(spec: ArraySpec) -> int:
+    return sum((extent - 1) * stride for extent, stride in zip(spec.shape, spec.strides, strict=True))
 
 
 def _rotate_queries(builder: Builder) -> None:

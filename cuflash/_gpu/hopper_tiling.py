@@ -51,8 +51,8 @@ def forward(head_size: int, value_size: int, features: Features, loads_rows: boo
     room = _TILE_BYTES - q_bytes - queries * _row_bytes(64)
     keys = _multiple_of_16(128, spare / per_key, room / (2 * key_bytes))
     shares = _share_out(_TILE_BYTES, q_bytes, keys * key_bytes, queries, value_size)
-    if loads_rows and value_size <= 128:  # A second loading warpgroup takes 16 registers from the others.
-        return Forward(queries, keys, shares[0], 2, shares[2], 40, 216, warps_per_ring=2)
+    if loads_rows and value_size <= 128:  # A second loading warpgroup takes its registers from the others.
+        return Forward(queries, keys, shares[0], 2, shares[2], 56, 200, warps_per_ring=2)
     registers = (32, 160) if three else (24, 240) if value_size > 192 and not _looks_up(features) else (40, 232)
     return Forward(queries, keys, *shares, *registers)
 
