@@ -56,6 +56,7 @@ ATTENTION = [
     Case(variants.CAUSAL, 260, 140, batch=(1,), storages=_UNALIGNED),
     Case(variants.FULL, 70, 140, batch=(1,), sinks=True, dlse=True),
     Case(variants.ALL_DENSE, 70, 140, sinks=True, placement="host", seed=1),
+    Case(variants.CAUSAL, 40, 70, batch=(1,), sinks=True, values="negative"),
     Case(variants.ALL_PACKED, 40, 70, group=1, seed=1),
 ]
 PORTABLE_ONLY = [

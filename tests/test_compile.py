@@ -53,7 +53,7 @@ def test_hopper_options(option, backward):
 
 @passes
 def test_hopper_with_every_option(backward):
-    given = ("range_start", "mask", "bias", "alibi_slopes", "seed")
+    given = ("range_start", "mask", "bias", "alibi_slopes", "seed", "sinks", "dsinks")
     assert_clean(problem(64, None, "float16", backward, given, window=(9, 9), softcap=9.0, dropout=0.1))
 
 

@@ -84,6 +84,27 @@ def test_strongly_negative_scores_on_partial_tiles(backend, variant, score, leng
     assert found["lse"].max() < score + 12
 
 
+@pytest.mark.parametrize("variant", [CAUSAL, CAPPED, PACKED])
+@pytest.mark.parametrize("sink", [13, 17, 25])
+def test_a_sink_that_makes_out_underflow_keeps_its_gradient(backend, variant, sink):
+    """Loss scaling makes dout large, so dsinks is an ordinary number even where `out` is rounded to zero."""
+    q, k, v, dout = variant.inputs(70, 90, batch=() if "packed" in variant else (2,), heads=(2, 1))
+    given = {"sinks": np.array([sink, 0], np.float32)} | ({"softcap": 20.0} if "softcap" in variant else {})
+    arrays, options = (q, k, v, 256 * dout), variant.neutral(q, k, **given)
+    found = check(backend, *arrays, normal=False, **options)
+    np.testing.assert_allclose(found["dsinks"][0], Truth(*arrays, **options).exact["dsinks"][0], rtol=1e-3)
+
+
+@pytest.mark.parametrize("variant", [CAUSAL])
+def test_a_block_of_keys_leaves_dsinks_to_a_subnormal_out(backend, variant):
+    q, k, v, dout = variant.inputs(70, 90)
+    options = {"causal": True, "q_offset": 20, "sinks": np.array([13], np.float32)}
+    out, lse = backend.attention(q, k, v, return_lse=True, **options)
+    share = backend.attention_backward(dout, q, k[:, :30], v[:, :30], out, lse, **options)
+    expected = -(np.exp(13 - wide(lse[0, 0])) * (wide(dout) * wide(out)).sum(-1)[0, :, 0]).sum()
+    np.testing.assert_allclose(share.dsinks, expected, rtol=5e-3)
+
+
 @pytest.mark.parametrize("variant", [CAUSAL, UNEVEN, FULL, SINGLE])
 def test_one_query_on_one_key(backend, variant):
     q, k, v, dout = ((3 * wide(x)).astype(x.dtype) for x in variant.inputs(1, 1))

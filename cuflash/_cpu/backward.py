@@ -26,25 +26,26 @@ def _differentiate(block: Block, dbias: Array | None, dsinks: Array) -> None:
     keys = block.keys()
     k, v = keys.load(arrays["k"], dtype), keys.load(arrays["v"], dtype)
     dk, dv = np.zeros_like(k), np.zeros_like(v)
+    # A sink that takes nearly all the weight leaves a float16 `out` subnormal, and dout . out with few digits or none.
+    refines_delta = "sinks" in arrays and block.call.problem.dtype == "float16"
     for queries in block.queries():
         q, dout = queries.load(arrays["q"], dtype), queries.load(arrays["dout"], dtype)
         lse = queries.load(as_channel(arrays["lse"]), dtype)
-        delta = (dout * queries.load(arrays["out"], dtype)).sum(-1, keepdims=True)
-        if "dlse" in arrays:
-            delta -= queries.load(as_channel(arrays["dlse"]), dtype)
+        stored = (dout * queries.load(arrays["out"], dtype)).sum(-1, keepdims=True)
+        delta = stored - (queries.load(as_channel(arrays["dlse"]), dtype) if "dlse" in arrays else 0)
         # An empty row has no weights, and a loss on its lse of -inf may have sent back anything.
         empty = lse == -np.inf
         lse[empty] = delta[empty] = 0
-        if "sinks" in arrays:
-            dsinks[block.q_heads] -= (_weights(sinks(block) - lse) * delta).sum((0, 2, 3), np.float64)
 
-        dq = np.zeros_like(q)
+        dq, recomputed = np.zeros_like(q), np.zeros_like(stored)
         for tile in tiles(block, queries, q, k):
             weights = _weights(np.subtract(tile.scores, lse, out=tile.scores))
             kept, dscores = weights, block.product(dout, v[:, :, tile.keys].swapaxes(-1, -2))
             if tile.keep is not None:
                 kept = weights * tile.keep
                 dscores *= tile.keep
+            if refines_delta:
+                recomputed += (weights * dscores).sum(-1, keepdims=True)
             dscores -= delta
             dscores *= weights
             if dbias is not None:
@@ -55,6 +56,13 @@ def _differentiate(block: Block, dbias: Array | None, dsinks: Array) -> None:
             dk[:, :, tile.keys] += block.grouped(dscores).swapaxes(-1, -2) @ block.grouped(q)
             dv[:, :, tile.keys] += block.grouped(kept).swapaxes(-1, -2) @ block.grouped(dout)
         queries.store(arrays["dq"], dq * scale)
+
+        if refines_delta:
+            # A larger correction means that these keys are only a block of those that `out` came from.
+            uncertainty = np.finfo(np.float16).smallest_subnormal * abs(dout).sum(-1, keepdims=True)
+            delta += np.where(abs(recomputed - stored) <= uncertainty, recomputed - stored, 0)
+        if "sinks" in arrays:
+            dsinks[block.q_heads] -= (_weights(sinks(block) - lse) * delta).sum((0, 2, 3), np.float64)
     keys.store(arrays["dk"], dk * scale)
     keys.store(arrays["dv"], dv)
 

@@ -41,5 +41,7 @@ def _plan_attention(problem: Problem, device: Device) -> Plan:
     if "dbias" in problem.arrays:
         portable.bias_gradient(builder)
     if "dsinks" in problem.arrays:
+        if problem.dtype == "float16":
+            portable.refine_deltas(builder)
         passes.sink_gradient(builder)
     return builder.finish()

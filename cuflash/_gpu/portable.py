@@ -62,6 +62,11 @@ def bias_gradient(builder: Builder) -> None:
     builder.launch(program, ceil_div(patches * group, _BIAS_WARPS), order)
 
 
+def refine_deltas(builder: Builder) -> None:
+    """Follows the backward pass of either family."""
+    _launch(builder, "refine_deltas", {"tile_columns": 32}, _SIMPLE_WARPS, 16 * _SIMPLE_WARPS, 0)
+
+
 def _common(builder: Builder) -> dict[str, Constant]:
     """For attention/rows.cuh and tile/direct.cuh."""
     return {
