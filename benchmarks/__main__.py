@@ -6,7 +6,8 @@ parts:
   accuracy    the error against float64 for each dtype, beside standard attention and the peers
   documents   16 documents as `key_range` and as `mask`, beside full attention
   decoding    single tokens over a KV cache beside the peers; ragged batches, fp8 and long queries
-  memory      peak memory and time of forward + backward at 8k, 64k and 1M tokens
+  memory      peak memory and time of forward + backward from 1k to 1M tokens, beside standard attention's memory
+  traffic     the bytes read from and written to the card's memory, beside standard attention's; needs ncu
   host_time   the host's time for a repeated call, beside torch's own attention
   llama       a training step and generation in transformers, beside attn_implementation="sdpa"
   first_call  compile time with a cold cache, and in a second process
@@ -20,7 +21,18 @@ from pathlib import Path
 from benchmarks.report import Report
 from cuflash._commands import info
 
-PARTS = ("peers", "standard", "accuracy", "documents", "decoding", "memory", "host_time", "llama", "first_call")
+PARTS = (
+    "peers",
+    "standard",
+    "accuracy",
+    "documents",
+    "decoding",
+    "memory",
+    "traffic",
+    "host_time",
+    "llama",
+    "first_call",
+)
 
 
 def main() -> int:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 import cuflash
+from benchmarks import entrants
 from benchmarks.cases import Case
 from benchmarks.report import Report
 from benchmarks.timing import DEVICE, peak_mib, time_ms
@@ -13,15 +14,16 @@ from benchmarks.timing import DEVICE, peak_mib, time_ms
 HEADS = 2
 DIM = 64
 CHECKED_ROWS = 48
+LONGEST_STORED = 1 << 15  # standard attention takes 17 GiB there
 ERROR_LIMIT = 2e-2  # of the worst single row, in bfloat16
 
 
-def run(report: Report, backend: str, lengths: Sequence[int] = (1 << 13, 1 << 16, 1 << 20)) -> None:
+def run(report: Report, backend: str, lengths: Sequence[int] = (1 << 10, 1 << 13, 1 << 15, 1 << 16, 1 << 20)) -> None:
     title = (
         f"Causal forward + backward, {HEADS} heads of size {DIM}: memory beyond the inputs, and the worst row's error"
     )
     columns = {"tokens": (">8", "d"), "ms": (">9", ".2f")}
-    columns |= dict.fromkeys(("forward_mib", "out_lse_mib", "peak_mib"), (">12", ".2f"))
+    columns |= dict.fromkeys(("forward_mib", "out_lse_mib", "peak_mib", "standard_mib"), (">12", ".2f"))
     report.table("memory", title, columns | dict.fromkeys(("out", "dq", "dk", "dv"), (">8", ".1e")))
     for length in lengths:
         with report.attempt(f"{length} tokens"):
@@ -29,7 +31,8 @@ def run(report: Report, backend: str, lengths: Sequence[int] = (1 << 13, 1 << 16
 
 
 def _measure(report: Report, backend: str, length: int) -> None:
-    q, k, v, dout = Case("memory", 1, length, HEADS, HEADS, DIM).inputs()
+    case = Case("memory", 1, length, HEADS, HEADS, DIM)
+    q, k, v, dout = case.inputs()
     results: dict[str, torch.Tensor] = {}
 
     def forward() -> tuple[torch.Tensor, torch.Tensor]:
@@ -42,6 +45,9 @@ def _measure(report: Report, backend: str, length: int) -> None:
 
     sizes = {"peak_mib": peak_mib(step), "forward_mib": peak_mib(forward)}
     sizes["out_lse_mib"] = (results["out"].nbytes + results["lse"].nbytes) / 2**20
+    if length <= LONGEST_STORED:
+        standard, leaves = entrants.with_stored_scores(case), [array.detach().requires_grad_() for array in (q, k, v)]
+        sizes["standard_mib"] = peak_mib(lambda: torch.autograd.grad(standard(*leaves), leaves, dout))
     errors = _row_errors(q, k, v, dout, results)
     results.clear()  # so that the timed step finds its memory in torch's cache
     report.row(tokens=length, ms=time_ms(step, 1), **sizes, **errors)

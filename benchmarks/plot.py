@@ -1,4 +1,4 @@
-"""Draws the results that `python -m benchmarks --json FILE` wrote: python -m benchmarks.plot FILE IMAGE"""
+"""Draws the results that `python -m benchmarks --json FILE` wrote: python -m benchmarks.plot FILE FOLDER"""
 
 import argparse
 import json
@@ -17,7 +17,7 @@ _ENTRANTS = {
 _STAGES = {"fwd": "Forward", "bwd": "Backward"}
 
 
-def draw(results: dict[str, Any]) -> Figure:
+def throughput(results: dict[str, Any]) -> Figure:
     """One row of bars for each pass, with every case and entrant that was timed."""
     figure = Figure(figsize=(13, 6.5), layout="constrained")
     panels = figure.subplots(len(_STAGES), sharex=True)
@@ -40,12 +40,35 @@ def draw(results: dict[str, Any]) -> Figure:
     return figure
 
 
+def memory(results: dict[str, Any]) -> Figure:
+    figure = Figure(figsize=(6.5, 3.6), layout="constrained")
+    panel, rows = figure.subplots(), results["memory"]
+    for column, style in {"standard_mib": ("standard attention", "#495057"), "peak_mib": _ENTRANTS["cuflash"]}.items():
+        measured = [row for row in rows if row.get(column)]
+        points = [row["tokens"] for row in measured], [row[column] for row in measured]
+        panel.loglog(*points, "o-", label=style[0], color=style[1])
+    panel.set_xticks([row["tokens"] for row in rows], [f"{row['tokens'] // 1024}k" for row in rows])
+    panel.set(xlabel="Tokens", ylabel="Peak MiB, forward + backward")
+    panel.minorticks_off()
+    panel.grid(color="#e9ecef")
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.legend(frameon=False)
+    return figure
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
-    parser.add_argument("image", type=Path)
+    parser.add_argument("folder", type=Path)
     options = parser.parse_args()
-    draw(json.loads(options.results.read_text())).savefig(options.image, dpi=110)
+    results = json.loads(options.results.read_text())
+    plots = [draw for part, draw in {"peers": throughput, "memory": memory}.items() if part in results]
+    if not plots:
+        parser.error(f"{options.results} has no results of the parts `peers` and `memory`")
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for draw in plots:
+        draw(results).savefig(image := options.folder / f"{draw.__name__}.png", dpi=110)
+        print(image)
 
 
 if __name__ == "__main__":

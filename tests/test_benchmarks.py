@@ -22,6 +22,7 @@ from benchmarks import (
     peers,
     standard,
     timing,
+    traffic,
 )
 from benchmarks.report import Report
 
@@ -115,6 +116,33 @@ def test_memory_notices_one_wrong_row(report, monkeypatch, name):
     monkeypatch.setattr(cuflash, "attention_backward", spoiled)
     memory.run(report, "auto", lengths=(200,))
     assert "WRONG RESULT" in report.failures[0]
+
+
+def test_the_plots_show_every_result(report, monkeypatch, tmp_path):
+    plot = pytest.importorskip("benchmarks.plot")
+    peers.run(report, "auto", "gpt2|vit", "cuflash")
+    report.table("memory", "", {})
+    report.row(tokens=1024, peak_mib=2.0, standard_mib=9.0)
+    report.row(tokens=2048, peak_mib=4.0)
+    results = json.loads(report.path.read_text())
+    bars = [bar.get_height() for panel in plot.throughput(results).axes for bar in panel.patches]
+    assert sorted(bars) == sorted(row["cuflash"] for row in results["peers"])
+    assert [list(line.get_ydata()) for line in plot.memory(results).axes[0].lines] == [[9], [2, 4]]
+    monkeypatch.setattr("sys.argv", ["plot", str(report.path), str(tmp_path / "plots")])
+    plot.main()
+    assert sorted(path.name for path in (tmp_path / "plots").iterdir()) == ["memory.png", "throughput.png"]
+
+
+def test_traffic_is_added_up_between_the_marks():
+    kernels = ["at::spin_kernel(long)", "prepare", "main", "at::spin_kernel(long)", "main"]
+    lines = ["==PROF== Connected", '"ID","Kernel Name","Metric Name","Metric Value"']
+    for number, kernel in enumerate(kernels):
+        lines += [f'"{number}","{kernel}","dram__bytes_read.sum","{number},000,000"']
+        lines += [f'"{number}","{kernel}","dram__bytes_write.sum","500000"']
+    assert traffic.totals_by_call("\n".join(lines)) == [
+        {"kernels": 2, "read_mb": 3, "written_mb": 1},
+        {"kernels": 1, "read_mb": 4, "written_mb": 0.5},
+    ]
 
 
 def test_host_time(report):
