@@ -84,6 +84,16 @@ def test_eight_processes_share_a_cold_cache_and_a_ninth_compiles_nothing(cache):
         assert compiler.build_cached(SOURCE, "sm_90a").read_bytes().hex() == code
 
 
+def test_several_threads_load_the_compiler_at_once():
+    code = f"""
+import concurrent.futures, cupy
+from cuflash._gpu import compiler
+built = concurrent.futures.ThreadPoolExecutor(4).map(compiler.build, [{SOURCE!r}] * 4, ["sm_90a"] * 4)
+print(*(binary.code[1:4].decode() for binary in built))
+"""
+    assert outputs(code) == ["ELF ELF ELF ELF"]
+
+
 @pytest.mark.gpu
 def test_eight_processes_make_their_first_call_from_a_new_thread_on_a_cold_cache(cache):
     assert outputs(FIRST_CALL, 8) == ["1.0"] * 8

@@ -12,6 +12,7 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,9 @@ from cuflash._errors import BackendError
 INSTALL_HINT = (
     'in a clone of cuflash, run pip install ".[cuda13]", or ".[cuda12]" if nvidia-smi shows a CUDA version below 13'
 )
+
+# While one thread loads NVRTC, another would find the library but not yet its built-ins.
+_loading = threading.Lock()
 
 
 class Binary(NamedTuple):
@@ -35,7 +39,8 @@ def nvrtc() -> Any:
     except (ImportError, OSError) as error:
         raise BackendError(f"CuPy cannot be imported ({error}): {INSTALL_HINT}") from error
     try:
-        module.getVersion()
+        with _loading:
+            module.getVersion()
     except Exception as error:
         raise BackendError(f"NVRTC cannot be loaded ({error}): {INSTALL_HINT}") from error
     return module
