@@ -112,9 +112,9 @@ def test_append_and_merge(architecture):
     assert_clean(offline.merge_problem(5, ("float64", "float16")), architecture)
 
 
-@pytest.mark.parametrize("page_size", [1, 16])
-def test_long_queries_over_pages(page_size):
-    assert_clean(offline.decode_problem(128, tokens=300, page_size=page_size))
+@pytest.mark.parametrize(("page_size", "given"), [(1, ()), (16, ()), (16, ("k_scale",))])
+def test_long_queries_over_pages(page_size, given):
+    assert_clean(offline.decode_problem(128, tokens=300, page_size=page_size, given=given))
 
 
 def test_a_spill_and_a_serialised_product_are_noticed(monkeypatch):

@@ -17,6 +17,7 @@ from support.variants import (
     MIXED,
     PAGED,
     SLIDING,
+    variant,
 )
 
 
@@ -46,6 +47,11 @@ def test_long_prompt_chunks(backend, variant):
 @pytest.mark.parametrize("page_size", [1, 7])
 def test_long_prompt_chunks_on_small_pages(backend, variant, page_size):
     check_case(backend, CacheCase(variant, (200, 200), (200, 333), kv_heads=2, group=2, page_size=page_size, seed=2))
+
+
+@pytest.mark.parametrize("variant", [variant("float16", (208, 80), "causal fp8")])
+def test_long_prompt_chunks_on_fp8_rows_that_fill_no_whole_slab(backend, variant):
+    check_case(backend, CacheCase(variant, (50, 50), (50, 333), kv_heads=2, group=1, storage="interleaved"))
 
 
 @pytest.mark.parametrize("variant", [PAGED])
@@ -141,11 +147,12 @@ def test_sequences_may_share_pages_and_out_may_be_given(backend, variant):
 
 
 @pytest.mark.parametrize("variant", [FP8_CACHE])
-def test_every_fp8_value_is_read_exactly(backend, variant):
+@pytest.mark.parametrize("count", [1, 40])
+def test_every_fp8_value_is_read_exactly(backend, variant, count):
     codes = np.arange(256, dtype=np.uint8).reshape(2, 1, 1, 128)
     codes[np.isnan(codes.view(FP8))] = 0
-    q = variant.inputs(1, 1, batch=(2,), heads=(4, 1))[0]
-    out = backend.decode(q, 0 * codes, codes, block_table=np.array([[0], [1]]), v_scale=0.5)
+    q = variant.inputs(count, 1, batch=(2,), heads=(4, 1))[0]
+    out = backend.decode(q, 0 * codes, codes, block_table=np.array([[0], [1]]), v_scale=0.5, causal=False)
     np.testing.assert_array_equal(out.astype(float), np.broadcast_to(codes.view(FP8).astype(float) / 2, out.shape))
 
 

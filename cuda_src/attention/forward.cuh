@@ -49,7 +49,7 @@ class ForwardStrip : public Scoring<false> {
   }
 
   // Writes lse, and finds what `store` needs. It may run while the last product does.
-  DEVICE void conclude() {
+  DEVICE void conclude(Real value_scale = 1) {
     const Side& queries = strip_.sequence.queries;
     const Softmax::Total totals[2] = {mass(0).total(), mass(1).total()};  // together, so that their latencies overlap
     UNROLL
@@ -58,7 +58,7 @@ class ForwardStrip : public Scoring<false> {
       const Softmax::Total total = query < queries.length ? totals[half] : Softmax::Total{0, -infinity()};
       const Real normalizer = conclude_row(call_, strip_.sequence.batch(), strip_.heads[half], queries.begin + query,
                                            total, lane_index() % 4 == 0 && u32(query) < u32(queries.rows));
-      normalizers_[half] = kHasDropout ? normalizer * factors(call_).keep_scale : normalizer;
+      normalizers_[half] = normalizer * value_scale * (kHasDropout ? factors(call_).keep_scale : 1);
     }
   }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/pages.cuh"
-#include "tile/quantized.cuh"
+#include "tile/e4m3.cuh"
 
 using CacheElement = Either<kIsQuantized, e4m3, Element>;
 

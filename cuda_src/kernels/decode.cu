@@ -17,6 +17,7 @@
 #include "ptx/barrier.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/grid.cuh"
+#include "tile/quantized.cuh"
 
 constexpr int kWarps = kThreads / 32, kStrips = kTileRows / kStripRows, kSliceWarps = kStrips * kBands;
 constexpr int kSliceKeys = kTileKeys / kSlices, kValueColumns = kBands * kBandChannels;

@@ -3,7 +3,7 @@
 // Warps. In the first warpgroup, one warp finds the tiles, mails them to all others and loads Q; two load K and V.
 // Each further warpgroup owns 64 queries of the tile. They take turns on the tensor cores: in its turn, a warpgroup
 // multiplies Q with one key tile and the weights of the one before with V, and then it computes the new weights.
-// Small pages are loaded row by row, which takes a warp two steps: then a second warpgroup gives each stage a warp.
+// Small pages and fp8 are loaded row by row, which outlasts a step: then a second warpgroup gives each stage a warp.
 //
 // Shared memory. A ring each for Q, K and V. An outbox for each warp's output, if there is room.
 //
@@ -14,7 +14,7 @@
 #include "tile/warpgroup.cuh"
 
 constexpr int kConsumers = kTileQueries / kWarpgroupRows;
-constexpr int kLoaderWarps = 4 * kWarpsPerRing;
+constexpr int kLoaderWarps = kWarpsPerRing > 1 ? 8 : 4;
 static_assert(kThreads == 32 * kLoaderWarps + kConsumers * kWarpgroupThreads);
 static_assert(kWarpsPerRing == 1 || kWarpsPerRing == kStages);
 
@@ -131,6 +131,8 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
       continue;
     }
 
+    const Real key_scale = scale_of(call.k_scale, kv_head_of(call, tile.head));
+    if constexpr (kIsQuantized) scores.scale_rows({key_scale, key_scale});
     strip.weigh<true>(scores, first_step);
     RoundedFragment<kTileKeys> weights = rounded(scores);
     Fragment<kValueSize> out = {};
@@ -149,6 +151,7 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
       turns.pass();
       finish_products<1>(scores);
       release_inputs();
+      if constexpr (kIsQuantized) scores.scale_rows({key_scale, key_scale});
       strip.weigh(scores, step);
       pin(scores);
       finish_products<0>(out);
@@ -162,7 +165,7 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
     start_out();
     if constexpr (kQueryStages > 1) start_next_tile();
     turns.pass();
-    strip.conclude();
+    strip.conclude(scale_of(call.v_scale, kv_head_of(call, tile.head)));
     finish_products<(kQueryStages > 1)>(out);
     v.release();
     strip.normalize(out);

@@ -1,26 +1,10 @@
-// fp8 (e4m3) values, and one warp's products with a tile of them.
+// One warp's products with a tile of fp8 values.
 //
 // The bytes are widened to float16 in registers. They are never transposed: the channels change places instead.
 #pragma once
 
-#include "ptx/fp8.cuh"
+#include "tile/e4m3.cuh"
 #include "tile/warp.cuh"
-
-struct e4m3 {
-  u8 bits;
-};
-
-DEVICE float widen(e4m3 value) { return widen(float16{u16(widen_e4m3_pair(value.bits))}); }
-
-// Rounds to nearest even, and saturates.
-DEVICE e4m3 quantize(Real value) {
-  if (value != value) return {0x7f};
-  const Real size = magnitude(value) < 448 ? magnitude(value) : Real(448);
-  // Rounding to float may carry into the next exponent, which the result then has too.
-  const int exponent = max(int(__float_as_uint(float(size)) >> 23) - 127, -6);
-  const int eighths = int(rint(size * __uint_as_float((127 + 3 - exponent) << 23)));
-  return {u8((__float_as_uint(float(value)) >> 24 & 0x80) | ((exponent + 6) * 8 + eighths))};
-}
 
 // Where a left factor of `add_quantized_dot_products` must hold a channel.
 DEVICE int place_of_channel(int channel) {

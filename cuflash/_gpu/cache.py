@@ -56,24 +56,24 @@ def decode(builder: Builder, problem: Decode, prefers_hopper: bool) -> None:
 def _forward_pass(builder: Builder, prefers_hopper: bool) -> Callable[[Builder], None] | None:
     """The one that can read this cache in place, if any can."""
     problem, caches = builder.problem, {name: builder.operands[name] for name in ("k", "v")}
-    if "k_scale" in problem.arrays or not all(has_whole_chunks(cache.spec) for cache in caches.values()):
+    if not all(has_whole_chunks(cache.spec) for cache in caches.values()):
         return None
     if prefers_hopper:
         mapped = {
             name: cache._replace(spec=spec) for name, cache in caches.items() if (spec := staging.in_place(cache.spec))
         }
-        # Small pages are found by 32-bit offsets, in units of 16 bytes.
-        in_reach = caches["k"].spec.shape[1] % 8 == 0 or all(_span(cache.spec) < 2**35 for cache in mapped.values())
-        if mapped.keys() == caches.keys() and (in_reach or not builder.features.is_paged):
+        # Single rows are found by 32-bit offsets, in units of 16 bytes.
+        in_reach = not hopper.loads_rows(builder) or all(_span_bytes(cache.spec) < 2**36 for cache in mapped.values())
+        if mapped.keys() == caches.keys() and in_reach:
             builder.operands.update(mapped)
             return hopper.forward
-    sizes = compiled_sizes(problem)
-    fits = portable_tiling.forward(problem.dtype, *sizes, builder.features, builder.device)
-    return portable.forward if fits else None
+    fits = portable_tiling.forward(problem.dtype, *compiled_sizes(problem), builder.features, builder.device)
+    return portable.forward if fits and not builder.features.is_quantized else None
 
 
-def _span(spec: ArraySpec) -> int:
-    return sum((extent - 1) * stride for extent, stride in zip(spec.shape, spec.strides, strict=True))
+def _span_bytes(spec: ArraySpec) -> int:
+    span = sum((extent - 1) * stride for extent, stride in zip(spec.shape, spec.strides, strict=True))
+    return span * ITEM_BYTES[spec.dtype]
 
 
 def _rotate_queries(builder: Builder) -> None:
@@ -97,7 +97,7 @@ def _decode_few(builder: Builder, problem: Decode) -> None:
     if problem.q_length * problem.q_heads > MAX_BLOCKS // 2:
         raise ValueError(f"q has {problem.q_length * problem.q_heads} rows, and the limit is {MAX_BLOCKS // 2}")
     sizes = compiled_sizes(problem)
-    shape = Shape(problem.dtype, "k_scale" in problem.arrays, *sizes, _expected_rows(builder, problem, group))
+    shape = Shape(problem.dtype, builder.features.is_quantized, *sizes, _expected_rows(builder, problem, group))
     tiling = decode_tiling.choose(shape, builder.device)
     tokens = min(problem.q_length, builder.most_decoded)
     has_fixed_cuts = problem.batch_invariant or problem.num_splits is not None
@@ -141,7 +141,6 @@ def _decode_few(builder: Builder, problem: Decode) -> None:
 def _constants(builder: Builder) -> dict[str, Constant]:
     """For attention/kv_cache.cuh and attention/rotary.cuh."""
     return {
-        "is_quantized": "k_scale" in builder.operands,
         "has_whole_chunks": all(has_whole_chunks(builder.problem.arrays[name]) for name in ("k", "v")),
         "has_rotary": "cos" in builder.operands,
     }

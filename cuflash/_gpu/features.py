@@ -27,6 +27,7 @@ class Features(NamedTuple):
     has_dropout: bool = False
     is_cached: bool = False
     is_paged: bool = False
+    is_quantized: bool = False
     page_number: str = "int"
     has_draft: bool = False  # whose elements are `mask_element`s
 
@@ -50,6 +51,7 @@ class Features(NamedTuple):
             has_dropout=problem.dropout > 0,
             is_cached=isinstance(problem, Decode),
             is_paged=table is not None,
+            is_quantized="k_scale" in problem.arrays,
             page_number="i64" if table and ITEM_BYTES[table.dtype] == 8 else "int",
             has_draft=draft is not None,
         )

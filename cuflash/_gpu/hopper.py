@@ -24,15 +24,24 @@ def refusal(problem: Problem, device: Device) -> str | None:
     return None
 
 
+def loads_rows(builder: Builder) -> bool:
+    """Whether a KV cache is beyond the copy engine, which widens no fp8, and whose boxes are 8 rows or more."""
+    return builder.features.is_quantized or _page_size(builder) % 8 != 0
+
+
+def _page_size(builder: Builder) -> int:
+    return builder.problem.arrays["k"].shape[1] if builder.features.is_paged else 0
+
+
 def forward(builder: Builder) -> None:
     head_size, value_size = compiled_sizes(builder.problem)
-    page_size = builder.problem.arrays["k"].shape[1] if builder.features.is_paged else 0
-    tiling = hopper_tiling.forward(head_size, value_size, builder.features, page_size % 8 != 0)
-    box_keys = 1 if page_size % 8 else math.gcd(page_size, tiling.tile_keys)
-    rows = {"q": tiling.tile_queries, "k": box_keys, "v": box_keys, "out": 16}
-    constants = {**tiling._asdict(), "box_keys": box_keys}
+    by_rows = loads_rows(builder)
+    tiling = hopper_tiling.forward(head_size, value_size, builder.features, by_rows)
+    box_keys = 1 if by_rows else math.gcd(_page_size(builder), tiling.tile_keys)
+    rows = {"q": tiling.tile_queries, "out": 16} | ({} if by_rows else {"k": box_keys, "v": box_keys})
+    constants = {**tiling._asdict(), "loads_rows": by_rows, "box_keys": box_keys}
     order = builder.schedule(tiling.tile_queries)
-    threads = 128 * tiling.warps_per_ring + 2 * tiling.tile_queries
+    threads = (256 if tiling.warps_per_ring > 1 else 128) + 2 * tiling.tile_queries
     _launch(builder, "forward_hopper", constants, threads, {tiling.tile_keys, value_size}, rows, order)
 
 

@@ -40,7 +40,7 @@ class Backward(NamedTuple):
 
 
 def forward(head_size: int, value_size: int, features: Features, loads_rows: bool = False) -> Forward:
-    """With `loads_rows`, K and V come from pages too small for the copy engine."""
+    """With `loads_rows`, K and V come from a cache that the copy engine cannot serve."""
     # Narrow heads spend as long on exponentials as on products, and a third warpgroup keeps both units busy.
     three = max(head_size, value_size) <= 64 and _option_registers(features) == 0 and not loads_rows
     queries = 192 if three else 128
@@ -53,6 +53,8 @@ def forward(head_size: int, value_size: int, features: Features, loads_rows: boo
     shares = _share_out(_TILE_BYTES, q_bytes, keys * key_bytes, queries, value_size)
     if loads_rows and value_size <= 128:  # A second loading warpgroup takes its registers from the others.
         return Forward(queries, keys, shares[0], 2, shares[2], 56, 200, warps_per_ring=2)
+    if loads_rows and value_size <= 192:
+        return Forward(queries, keys, *shares, 56, 224)
     registers = (32, 160) if three else (24, 240) if value_size > 192 and not _looks_up(features) else (40, 232)
     return Forward(queries, keys, *shares, *registers)
 
