@@ -1,5 +1,9 @@
 """torch: autograd, autocast, checkpointing and the random generator."""
 
+import functools
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from support.frameworks import DEVICES, assert_accurate, assert_identical, convert, inputs, normal
@@ -7,7 +11,9 @@ from support.frameworks import DEVICES, assert_accurate, assert_identical, conve
 import cuflash
 
 torch = pytest.importorskip("torch")
-from cuflash._arrays import _torch, _torch_autograd, _torch_memory
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+from cuflash._arrays import _torch, _torch_autograd, _torch_memory, _torch_ops
 
 on_each_device = pytest.mark.parametrize("device", DEVICES)
 
@@ -218,18 +224,18 @@ def test_inference_mode():
 
 
 class Wrapper(torch.Tensor):
-    """Has no memory, like a DTensor."""
+    """Has no memory, and knows no operator."""
 
     @classmethod
     def __torch_dispatch__(cls, *arguments):
-        raise NotImplementedError
+        return NotImplemented
 
 
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
         (lambda x: x.to("meta"), ValueError, "must be on the CPU or a CUDA device, got meta"),
-        (lambda x: torch.Tensor._make_wrapper_subclass(Wrapper, x.shape), TypeError, "memory of their own"),
+        (lambda x: torch.Tensor._make_wrapper_subclass(Wrapper, x.shape), TypeError, "failed for .*cuflash.attention"),
         (lambda x: x.to_sparse(), TypeError, "must be dense"),
         (lambda x: torch.complex(x, x).conj().imag, ValueError, "resolve_neg"),
         (lambda x: x.to(torch.float8_e4m3fn), TypeError, "got float8_e4m3fn"),
@@ -238,3 +244,116 @@ class Wrapper(torch.Tensor):
 def test_unusual_tensors_are_refused(change, error, message):
     with pytest.raises(error, match=message):
         cuflash.attention(*(change(x.detach()) for x in small()))
+
+
+def with_lse(q, k, v):
+    return cuflash.attention(q, k, v, return_lse=True, kv_lens=[4], dropout=0.25, seed=2**63 + 1)
+
+
+def merged(q, k, v):
+    return cuflash.merge([q, k], [v[..., 0].mT, v[..., 1].mT])
+
+
+def wrapped(tensor):
+    return AsyncCollectiveTensor(tensor.detach())
+
+
+def wrapped_view(tensor):
+    """A view into a collective's result, as when q, k and v are exchanged together. Its offset is not 0."""
+    return AsyncCollectiveTensor(torch.stack([torch.zeros_like(tensor), tensor.detach()]))[1]
+
+
+@pytest.mark.parametrize("function", [with_lse, merged])
+@pytest.mark.parametrize("operators", [False, True], ids=["eager", "operators"])
+@pytest.mark.parametrize(
+    ("change", "factor"),
+    [
+        (lambda x: torch._efficientzerotensor(x.shape, dtype=x.dtype), 0),
+        (lambda x: torch._efficientzerotensor((2, *x.shape), dtype=x.dtype)[1], 0),
+        (torch.Tensor.to_sparse, 1),
+        (wrapped, 1),
+        (wrapped_view, 1),
+    ],
+    ids=["zero", "view of zero", "sparse", "wrapped", "view of wrapped"],
+)
+def test_gradients_without_memory_of_their_own(function, operators, change, factor, monkeypatch):
+    monkeypatch.setattr(_torch, "_dispatch_modes", lambda: operators)
+    arrays = small()
+    results = function(*arrays)
+    gradients = functools.partial(torch.autograd.grad, results, arrays, retain_graph=True)
+    dout, dlse = (result.detach().cos() for result in results)
+    torch.testing.assert_close(gradients((change(dout), dlse)), gradients((factor * dout, dlse)))
+    torch.testing.assert_close(gradients((dout, change(dlse))), gradients((dout, factor * dlse)))
+
+
+def test_layers_that_send_back_such_gradients():
+    arrays = leaves("cpu", normal(*[(5, 4)] * 3, dtype=np.float64))
+    assert not torch.autograd.grad(cuflash.attention(*arrays).sgn().sum(), arrays)[0].any()
+    embed = functools.partial(torch.nn.functional.embedding, torch.tensor([1, 3, 1]))
+    losses = (embed(cuflash.attention(*arrays), sparse=sparse).sum() for sparse in (True, False))
+    torch.testing.assert_close(*(torch.autograd.grad(loss, arrays) for loss in losses))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", ["q", "k", "v", "bias", "sinks", "kv_lens"])
+def test_any_argument_may_be_a_wrapper(name, training):
+    bias, sinks = leaves("cpu", normal((5, 5), (2,), dtype=np.float64))
+    plain = dict(zip("qkv", small(), strict=True), bias=bias, sinks=sinks, kv_lens=torch.tensor([4]))
+
+    def step(arrays):
+        with torch.set_grad_enabled(training):
+            out = cuflash.attention(**arrays, q_offset=1, causal=True)
+        return out, training and torch.autograd.grad(out.sin().sum(), [x for x in arrays.values() if x.requires_grad])
+
+    expected = step(plain)
+    torch.testing.assert_close(step(plain | {name: wrapped(plain[name]).requires_grad_(name != "kv_lens")}), expected)
+
+
+@pytest.mark.parametrize("wrap", [wrapped, wrapped_view])
+def test_every_function_takes_wrappers(wrap):
+    def function(change):
+        q, k, v, k_cache, v_cache, out = (change(x.detach()) for x in small(6))
+        cuflash.append(k_cache, v_cache, k[:, :2], v[:, :2], 1)
+        _, lse = cuflash.attention(q, k, v, return_lse=True, out=out)
+        dq, dk, dv = cuflash.attention_backward(q, q, k, v, out, lse)
+        return k_cache, out, dq, dk, dv, cuflash.decode(q[:, :1], k_cache, v_cache, 3), merged(q, k, v)
+
+    torch.testing.assert_close(function(wrap), function(torch.clone), atol=0, rtol=0)
+
+
+def test_the_kernels_never_get_a_wrappers_offset_as_an_address():
+    """On the CPU the address goes unused, so a result cannot show this."""
+    with pytest.raises(TypeError, match="memory of their own"):
+        _torch_memory.ADAPTER.locate(wrapped_view(torch.ones(8)))
+
+
+def test_parameters_are_spared_the_operators(monkeypatch):
+    monkeypatch.delattr(_torch_ops, "call")
+    q, k, v = (torch.nn.Parameter(x.detach()[:, 1:]) for x in small())
+    cuflash.attention(q, k, v).sum().backward()
+    assert_accurate({"dq": q.grad}, q, k, v, torch.ones_like(q))
+
+
+def test_a_dtensor_is_refused():
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        q, k, v = small()
+        sharded = DTensor.from_local(torch.stack([q, k]), init_device_mesh("cpu", (2,)), [Shard(2)])[1]
+        for arrays in ([sharded] * 3, [sharded.detach()] * 3, [q, sharded, wrapped(v)]):
+            with pytest.raises(TypeError, match="distributed"):
+                cuflash.attention(*arrays)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_torch_that_is_too_old_is_named():
+    code = """
+import cuflash, torch
+torch.Tag = object
+cuflash.attention(*torch.ones(3, 2, 4))
+"""
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert "ImportError: cuflash needs torch 2.8 or newer" in ended.stderr

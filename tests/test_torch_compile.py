@@ -14,6 +14,7 @@ import cuflash
 
 torch = pytest.importorskip("torch")
 from torch._inductor import config as inductor
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -142,6 +143,28 @@ def test_export():
     short, long = (x.detach() for x in leaves((2, 5, 2, 4), (2, 9, 2, 4)))
     program = torch.export.export(Layer(), (short,), dynamic_shapes=[{1: torch.export.Dim("length")}])
     assert_identical(program.module()(long), Layer()(long))
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_make_fx_on_real_tensors_records_the_call_rather_than_its_result(pre_dispatch):
+    first, second = (x.detach() for x in leaves(*[(2, 5, 2, 4)] * 2))
+    graph = make_fx(lambda q: cuflash.attention(q, q, q), pre_dispatch=pre_dispatch)(first)
+    assert_identical(graph(second), cuflash.attention(second, second, second))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("compiled_forward", [False, True], ids=["eager forward", "compiled forward"])
+def test_compiled_autograd(compiled_forward):
+    def loss(q, k, v):
+        out, lse = cuflash.attention(q, k, v, return_lse=True)
+        return cuflash.merge([out, q], [lse, lse])[0].sin().sum()
+
+    arrays = leaves(*[(1, 5, 2, 4)] * 3)
+    expected = torch.autograd.grad(loss(*arrays), arrays)
+    total = (whole(loss) if compiled_forward else loss)(*arrays)
+    with torch._dynamo.compiled_autograd._enable(whole(fullgraph=compiled_forward)):
+        total.backward()
+    torch.testing.assert_close(tuple(x.grad for x in arrays), expected)
 
 
 class Recorder(TorchDispatchMode):

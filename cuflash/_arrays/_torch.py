@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from cuflash._arrays import Arrays, _torch_autograd, _torch_ops
-from cuflash._arrays._torch_memory import ADAPTER, run
+from cuflash._arrays._torch_memory import ADAPTER, NoStorageError, run
 from cuflash._settings import Settings
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
@@ -25,7 +26,7 @@ class TorchFramework:
 
     def call(self, arrays: Arrays, settings: Settings) -> Arrays:
         # The compiler, export and selective checkpointing see only registered operators, which cost host time.
-        watched = _compiling() or _dispatch_modes()
+        watched = _compiling() or _dispatch_modes() or (is_in_torch_dispatch_mode() and _before_dispatch())
         if watched or _any_autocast():
             autocast(arrays)
         if settings.dropout and "seed" not in arrays and "dout" not in arrays:
@@ -35,9 +36,14 @@ class TorchFramework:
             _refuse_tangents(arrays)
         if watched:
             return _torch_ops.call(arrays, settings)
-        if _grad_enabled() and _any_requires_grad(*arrays.values()):
-            return _torch_autograd.call(arrays, settings)
-        return _torch_autograd.run_backward(arrays, settings) if "dout" in arrays else run(arrays, settings)
+        try:
+            if _grad_enabled() and _any_requires_grad(*arrays.values()):
+                return _torch_autograd.call(arrays, settings)
+            return _torch_autograd.run_backward(arrays, settings) if "dout" in arrays else run(arrays, settings)
+        except NoStorageError:
+            if not _torch_ops.can_unwrap(arrays):
+                raise
+        return _torch_ops.call(arrays, settings)
 
     def host_option(self, array: Any) -> NDArray[Any] | None:
         return ADAPTER.host_option(array)
@@ -56,6 +62,11 @@ def autocast(arrays: Arrays) -> None:
         for name in ("q", "k", "v", "dout"):
             if isinstance(arrays.get(name), torch.Tensor) and arrays[name].dtype in _CASTABLE:
                 arrays[name] = arrays[name].to(dtype)
+
+
+def _before_dispatch() -> bool:
+    """Whether this thread has a pre-dispatch mode, which is on a stack of its own. Too slow to ask on every call."""
+    return bool(torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch))
 
 
 def _refuse_tangents(arrays: Arrays) -> None:

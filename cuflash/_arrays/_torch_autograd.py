@@ -8,7 +8,7 @@ import torch
 
 from cuflash._arrays import Arrays
 from cuflash._arrays._merge_gradient import merge_gradients
-from cuflash._arrays._torch_memory import ADAPTER, NO_MEMORY, run
+from cuflash._arrays._torch_memory import ADAPTER, NO_MEMORY, NoStorageError, run
 from cuflash._settings import Settings
 from cuflash._validate import label
 
@@ -54,15 +54,40 @@ def attention_gradients(
 ) -> list[Any]:
     """`saved` has the inputs, `out` and `lse`; `needed` tells whether each input wants a gradient."""
     dout, dlse = (*incoming, None)[:2]
-    saved["dout"] = torch.zeros_like(saved["out"]) if dout is None else dout.resolve_neg()
+    saved["dout"] = torch.zeros_like(saved["out"]) if dout is None else _dense(dout)
     if dlse is not None:
-        saved["dlse"] = dlse.resolve_neg()
+        saved["dlse"] = _dense(dlse)
     gradients = backward(saved, settings._replace(return_lse=False, bias_grad=needed.get("bias", False)))
     return [gradients[f"d{name}"] if needs else None for name, needs in needed.items()]
 
 
+def merge_backward(parts: Arrays, layout: str, dout: Any, dlse: Any) -> list[Any]:
+    return list(merge_gradients(torch, torch.Tensor.to, parts, _dense(dout), _dense(dlse), layout).values())
+
+
+def _dense(gradient: Any) -> Any:
+    """Autograd may send a gradient that is sparse, lazily negated, or all zeros and without memory."""
+    if gradient.layout != torch.strided:
+        return gradient.to_dense()
+    if not torch.compiler.is_dynamo_compiling() and gradient._is_zerotensor():
+        return torch.zeros_like(gradient)
+    return gradient.resolve_neg()
+
+
 def no_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
     raise NotImplementedError("cuflash.attention has no second derivative")
+
+
+def _eager_backward(arrays: Arrays, settings: Settings) -> Arrays:
+    """A gradient may be a wrapper subclass, though no input was."""
+    try:
+        return _tied_backward(arrays, settings) if torch.is_grad_enabled() else run_backward(arrays, settings)
+    except NoStorageError:
+        from cuflash._arrays import _torch_ops  # which imports this module
+
+        if not _torch_ops.can_unwrap(arrays):
+            raise
+    return _torch_ops.call(arrays, settings)
 
 
 def _tied_backward(arrays: Arrays, settings: Settings) -> Arrays:
@@ -90,8 +115,7 @@ class _Attention(torch.autograd.Function):
         names, on_host, settings = ctx.call
         saved = dict(zip((*names, "out", "lse"), ctx.saved_tensors, strict=True), **on_host)
         needed = dict(zip(names, ctx.needs_input_grad[2:], strict=True))
-        backward = _tied_backward if torch.is_grad_enabled() else run_backward
-        return None, None, *attention_gradients(backward, saved, settings, needed, *incoming)
+        return None, None, *attention_gradients(_eager_backward, saved, settings, needed, *incoming)
 
 
 # The Python layer of `apply` serves only torch.func, and takes as long as all the rest of a call.
@@ -109,7 +133,7 @@ class _Merge(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
         parts = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-        return None, None, *merge_gradients(torch, torch.Tensor.to, parts, dout, dlse, ctx.layout).values()
+        return None, None, *merge_backward(parts, ctx.layout, dout, dlse)
 
 
 class _NoSecondDerivative(torch.autograd.Function):

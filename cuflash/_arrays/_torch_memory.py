@@ -22,17 +22,25 @@ from cuflash._problem import ArraySpec
 from cuflash._settings import Settings
 from cuflash._validate import label
 
+# Every module for torch imports this one first. The tag is the newest thing that they use.
+if not hasattr(torch.Tag, "needs_exact_strides"):
+    raise ImportError(f"cuflash needs torch 2.8 or newer, got {torch.__version__}")
+
 NO_MEMORY = (
     "tensors must be dense and have memory of their own, unlike sparse, nested and distributed ones or those inside "
     "torch.func transforms"
 )
 _SHORTCUTS_PER_KEY = 4
 
-_guards = torch._C._dynamo.guards
+_Tensor, _guards = torch.Tensor, torch._C._dynamo.guards
 _data_ptr, _is_nested = torch.Tensor.data_ptr, operator.attrgetter("is_nested")
 _raw_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream
 )
+
+
+class NoStorageError(TypeError):
+    """Raised before anything is written, so the call may be tried another way."""
 
 
 class TorchAdapter(Adapter):
@@ -51,9 +59,11 @@ class TorchAdapter(Adapter):
         try:
             address, strides = array.data_ptr(), array.stride()
         except RuntimeError as error:
-            raise TypeError(NO_MEMORY) from error
-        if not address and array.numel() and not array.is_meta:
-            raise TypeError(NO_MEMORY)
+            raise NoStorageError(NO_MEMORY) from error
+        # A view of a wrapper subclass gives its offset from null as its address.
+        null = 0 if type(array) is _Tensor else array.storage_offset() * array.itemsize
+        if address == null and array.numel() and not array.is_meta:
+            raise NoStorageError(NO_MEMORY)
         return (array.shape, strides, array.dtype, array.device, address % 16, array.is_neg()), address
 
     def describe(self, name: str, signature: Signature) -> tuple[ArraySpec, int | None]:

@@ -1,4 +1,4 @@
-"""The registered operators `torch.ops.cuflash.*`, for torch.compile, export and dispatch modes.
+"""The registered operators `torch.ops.cuflash.*`, for torch.compile, export, dispatch modes and wrapper subclasses.
 
 Each takes a list of tensors, their names in one string, and the settings. `append` takes its caches first, since it
 changes them. `call` and what it uses are traced by torch.compile.
@@ -6,6 +6,7 @@ changes them. `call` and what it uses are traced by torch.compile.
 
 import functools
 import numbers
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,6 @@ import numpy as np
 import torch
 
 from cuflash._arrays import Arrays, _torch_autograd
-from cuflash._arrays._merge_gradient import merge_gradients
 from cuflash._arrays._torch_memory import run
 from cuflash._problem import ArraySpec
 from cuflash._settings import Settings, show
@@ -46,6 +46,15 @@ def call(arrays: Arrays, settings: Settings) -> Arrays:
     operator = getattr(torch.ops.cuflash, settings.operation).default
     results = operator(*_flatten(tensors, settings._replace(return_lse=return_lse)))
     return {"out": results[0] if out is None else _copy(out, results[0]), "lse": results[-1]}
+
+
+def can_unwrap(arrays: Arrays) -> bool:
+    """Whether all tensors are dense and whole, and one is a wrapper, which hands an operator the tensor inside it."""
+    distributed = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    tensors = [array for array in arrays.values() if isinstance(array, torch.Tensor)]
+    if any(x.is_nested or x.layout != torch.strided or isinstance(x, distributed) for x in tensors):
+        return False
+    return any(type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for x in tensors)
 
 
 def _backward(tensors: Arrays, settings: Settings) -> Arrays:
@@ -134,8 +143,8 @@ def _differentiate_attention(ctx: Any, incoming: list[Any]) -> tuple[Any, ...]:
 
 
 def _differentiate_merge(ctx: Any, incoming: list[Any]) -> tuple[Any, ...]:
-    parts, (dout, dlse) = dict(zip(ctx.needed, ctx.saved_tensors, strict=True)), incoming
-    return list(merge_gradients(torch, torch.Tensor.to, parts, dout, dlse, ctx.settings.layout).values()), *ctx.others
+    parts = dict(zip(ctx.needed, ctx.saved_tensors, strict=True))
+    return _torch_autograd.merge_backward(parts, ctx.settings.layout, *incoming), *ctx.others
 
 
 def _register(operation: str, backward: Any = None) -> None:
