@@ -24,6 +24,9 @@ CASES = {
     "bias": {"bias": RNG.standard_normal((2, 1, 7, 11), np.float32)},
     "residual": {"return_residual": True, "is_causal": True},
 }
+# An older JAX's own function ignores a window that comes with no other mask, and may have no residual.
+NEEDS_0_8_2 = pytest.mark.skipif(jax.__version_info__ < (0, 8, 2), reason="needs JAX 0.8.2 to compare with")
+MARKS = dict.fromkeys(("symmetric-window", "window", "residual"), NEEDS_0_8_2)
 
 
 @pytest.fixture(autouse=True)
@@ -65,13 +68,17 @@ def parameters(function):
     return [(one.name, one.kind, one.default) for one in inspect.signature(function).parameters.values()]
 
 
+@NEEDS_0_8_2
 def test_the_signature_is_jaxs():
     assert parameters(dot_product_attention) == parameters(jax.nn.dot_product_attention)
 
 
 @pytest.mark.parametrize(
     ("name", "device"),
-    [*((name, "cpu") for name in CASES), pytest.param("lengths", "gpu", marks=pytest.mark.gpu)],
+    [
+        *(pytest.param(name, "cpu", marks=MARKS.get(name, ())) for name in CASES),
+        pytest.param("lengths", "gpu", marks=pytest.mark.gpu),
+    ],
     indirect=["device"],
 )
 def test_results_and_gradients(name, device):
@@ -82,6 +89,7 @@ def test_results_and_gradients(name, device):
     )
 
 
+@NEEDS_0_8_2
 def test_no_batch_axis_and_a_learned_bias(device):
     assert_same(
         lambda *arrays: dot_product_attention(*arrays, return_residual=True),

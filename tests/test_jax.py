@@ -1,6 +1,8 @@
 """JAX: jit, grad, vmap and keys."""
 
 import functools
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -116,9 +118,10 @@ def test_vmap_of_grad_equals_a_loop(shape, learned, fixed, mapped):
 def test_gradients_under_shard_map():
     q, k, v = small()
     (bias,) = arrays_of(normal((5, 5), dtype=np.float32, seed=1))
-    mesh, split = jax.sharding.Mesh([jax_device("cpu")], ("batch",)), jax.P("batch")
+    mesh = jax.sharding.Mesh([jax_device("cpu")], ("batch",))
+    split, whole = jax.sharding.PartitionSpec("batch"), jax.sharding.PartitionSpec()
     sharded = jax.shard_map(
-        lambda q, k, v, bias: causal(q, k, v, bias=bias), mesh=mesh, in_specs=(split,) * 3 + (jax.P(),), out_specs=split
+        lambda q, k, v, bias: causal(q, k, v, bias=bias), mesh=mesh, in_specs=(split,) * 3 + (whole,), out_specs=split
     )
     dq, dbias = jax.grad(lambda *arrays: sharded(*arrays).sum(), (0, 3))(q, k, v, bias)
     assert_accurate({"dq": dq, "dbias": dbias}, q, k, v, np.ones(q.shape), causal=True, bias=np.asarray(bias))
@@ -131,7 +134,7 @@ def test_a_loss_on_lse_alone():
 
 
 def test_float64():
-    with jax.enable_x64(True):
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
         q, k, v, dout = arrays_of(normal(*[(1, 5, 2, 4)] * 4, dtype=np.float64))
         function = functools.partial(cuflash.attention, dropout=0.5, seed=jnp.array(-(2**40)))
         found = results(function, dout, q, k, v)
@@ -207,3 +210,30 @@ def test_the_gpu_call_waits_for_slow_work_and_stays_on_the_device():
         out = slow_then_attend(q, k, v, identity)
     assert_identical(out, causal(q, k, v))
     assert "buffer_python_gpu_callback" in slow_then_attend.lower(q, k, v, identity).as_text()
+
+
+def two_devices():
+    if len(jax.devices("cpu")) < 2:
+        pytest.skip("needs JAX_NUM_CPU_DEVICES=2")
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("batch",))
+    return jax.NamedSharding(mesh, jax.sharding.PartitionSpec("batch"))
+
+
+def test_a_jax_too_old_for_sharded_arrays_is_named_and_still_has_shard_map(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 7, 1))
+    sharding = two_devices()
+    (q,) = jax.device_put(normal((2, 11, 2, 4), dtype=np.float32), sharding)
+    with pytest.raises(NotImplementedError, match=r"needs JAX 0\.7\.2 or newer"):
+        causal(q, q, q)
+    mapped = jax.shard_map(causal, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec)
+    assert_accurate({"out": jax.jit(mapped)(q, q, q)}, q, q, q, causal=True)
+
+
+def test_a_jax_that_is_too_old_is_named():
+    code = """
+import sys, cuflash, jax
+sys.modules["jax.experimental.buffer_callback"] = None
+cuflash.attention(*jax.numpy.ones((3, 2, 4)))
+"""
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert "ImportError: cuflash needs JAX 0.6.2 or newer" in ended.stderr

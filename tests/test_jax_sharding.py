@@ -10,8 +10,9 @@ from support.frameworks import DEVICES, assert_accurate, convert, inputs, normal
 import cuflash
 
 jax = pytest.importorskip("jax")
-jnp, P = jax.numpy, jax.P
+jnp, P = jax.numpy, jax.sharding.PartitionSpec
 BOTH = P("data", None, "model")
+pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 7, 2), reason="needs JAX 0.7.2")
 
 
 @pytest.fixture(params=["Auto", "Explicit"])

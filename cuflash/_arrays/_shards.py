@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
@@ -33,6 +34,7 @@ _AXES: Factors = {
     **dict.fromkeys(("alibi_slopes", "sinks", "dsinks", "k_scale", "v_scale"), (HEADS,)),
     "draft_mask": (None, None),
 }
+_enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # It moved in JAX 0.8.
 
 
 def factors_of(arrays: Arrays, validated: Validated) -> Factors:
@@ -129,7 +131,7 @@ def local_seed(seed: Any, q: Any, q_factors: Sequence[str | None], splits: Split
             head = (jax.lax.axis_index(splits[factor]) * size).astype(np.uint32)
         elif factor in splits:
             sequence = (jax.lax.axis_index(splits[factor]) * math.prod(q.shape[:-3])).astype(np.uint32)
-    with jax.enable_x64(True):
+    with _enable_x64(True):
         low, high, sequence, head = (word.astype(np.uint64) for word in (seed[0], seed[1], sequence, head))
         return jax.lax.bitcast_convert_type(_moved(high << 32 | low, sequence << 32 | head), np.uint32)
 

@@ -38,7 +38,13 @@ def vary_like(arrays: Arrays, others: Arrays) -> Arrays:
     """Inside shard_map, marks `arrays` as differing along every mesh axis along which one of `others` does."""
     axes = frozenset().union(*map(_varying_axes, others.values()))
     missing = {name: tuple(sorted(axes - _varying_axes(array))) for name, array in arrays.items()}
-    return {name: jax.lax.pcast(x, missing[name], to="varying") if missing[name] else x for name, x in arrays.items()}
+    return {name: _vary(x, missing[name]) if missing[name] else x for name, x in arrays.items()}
+
+
+def _vary(array: Any, axes: Names) -> Any:
+    if hasattr(jax.lax, "pcast"):
+        return jax.lax.pcast(array, axes, to="varying")
+    return vars(jax.lax)["pvary"](array, axes)  # its name before JAX 0.8.2
 
 
 def _varying_axes(array: Any) -> frozenset[str]:
@@ -130,6 +136,11 @@ def _device_count(context: Any) -> int:
 
 def _partitioned(call: _xla_callback.ShardCall, operands: Arrays, settings: Settings) -> Any:
     """`call`, with what XLA has to know to run it on each device's shard, and not on gathered arrays."""
+    if jax.__version_info__ < (0, 7, 2):
+        raise NotImplementedError(
+            f"cuflash needs JAX 0.7.2 or newer in a program sharded over several devices, got {jax.__version__}; "
+            "upgrade JAX, or call cuflash inside shard_map"
+        )
     results, factors = _named_results(operands, settings)
 
     def on_shard(splits: _shards.Splits, *arrays: Any) -> list[Any]:

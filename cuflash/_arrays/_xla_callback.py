@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 
 from cuflash import _gpu
 from cuflash._arrays import Arrays, _capsule
@@ -16,6 +15,11 @@ from cuflash._host import host_runner, numpy_dtype
 from cuflash._problem import ArraySpec
 from cuflash._settings import Settings
 from cuflash._validate import Validated, validate
+
+try:
+    from jax.experimental.buffer_callback import buffer_callback
+except ImportError as error:
+    raise ImportError(f"cuflash needs JAX 0.6.2 or newer, got {jax.__version__}") from error
 
 _SEED = jax.ShapeDtypeStruct((), np.int64)
 _TARGETS = {"cpu": "xla_buffer_python_cpu_callback", "cuda": "xla_buffer_python_gpu_callback"}
