@@ -27,8 +27,8 @@ def retiled(backend: str, stage: str, variant: str) -> Iterator[None]:
     name = {"fwd": "forward", "bwd": "backward"}[stage]
     choose = getattr(module, name)
 
-    def changed(*arguments: Any) -> Any:
-        chosen = choose(*arguments)
+    def changed(*arguments: Any, **keywords: Any) -> Any:
+        chosen = choose(*arguments, **keywords)
         return chosen._replace(**changes) if stage == "fwd" else [one._replace(**changes) for one in chosen]
 
     _call.prepare.cache_clear()
@@ -69,7 +69,7 @@ def sweep(only: str, backend: str, stage: str, variants: list[str]) -> None:
         sources.add(program.source())
         return lambda *_: None
 
-    with mock.patch.object(_gpu.Device, "load", record):
+    with mock.patch.multiple(_gpu.Device, load=record, preload=mock.DEFAULT):
         for case in chosen:
             inputs = case.inputs()
             for variant in variants:

@@ -17,8 +17,11 @@ class OfflineDevice:
         self.architecture, self.shared_bytes = architecture, SHARED_BYTES[architecture]
         self.programs = []
 
+    def preload(self, programs):
+        self.programs += [program for program in programs if program not in self.programs]
+
     def load(self, program):
-        self.programs.append(program)
+        self.preload([program])
 
     def tensor_map(self, destination, layout):
         pass

@@ -56,7 +56,7 @@ ATTENTION = [
     Case(variants.CAUSAL, 260, 140, batch=(1,), storages=_UNALIGNED),
     Case(variants.FULL, 70, 140, batch=(1,), sinks=True, dlse=True),
     Case(variants.ALL_DENSE, 70, 140, sinks=True, placement="host", seed=1),
-    Case(variants.CAUSAL, 40, 70, batch=(1,), sinks=True, values="negative"),
+    Case(variants.CAUSAL, 40, 30, batch=(1,), sinks=True, values="negative"),
     Case(variants.ALL_PACKED, 40, 70, group=1, seed=1),
 ]
 PORTABLE_ONLY = [
@@ -161,8 +161,7 @@ def compile_all(tools):
     idle.architecture, idle.shared_bytes = card.architecture, card.shared_bytes
     Watched(idle, run_nothing).run_all(checked=False)
     sources = {rewritten(program.source(), tool) for program in idle.programs.values() for tool in tools}
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda source: compiler.build_cached(source, target), sources))
+    compiler.build_all(list(sources), target)
     print(f"compiled {len(sources)} variants", flush=True)
 
 

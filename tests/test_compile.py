@@ -118,18 +118,26 @@ def test_long_queries_over_pages(page_size, given):
 
 
 def test_a_spill_and_a_serialised_product_are_noticed(monkeypatch):
-    (tiling,) = hopper_tiling.backward(128, 128, Features(), deterministic=False)
-    monkeypatch.setattr(hopper_tiling, "backward", lambda *_: [tiling._replace(consumer_registers=176)])
-    _, program, _ = offline.programs(problem(128, backward=True))
+    (tiling,) = hopper_tiling.backward(128, 128, Features(), may_add_dq=True)
+    monkeypatch.setattr(hopper_tiling, "backward", lambda *_, **__: [tiling._replace(consumer_registers=176)])
+    program, _, _ = offline.programs(problem(128, backward=True))
     found = " ".join(complaints_about(program.source(), 90))
     assert "spill" in found
     assert "serialized" in found
 
 
+@pytest.mark.parametrize(("multiprocessors", "adds_dq"), [(132, False), (2, True)])
+def test_short_sequences_get_a_launch_for_dq(multiprocessors, adds_dq):
+    device, launched = offline.OfflineDevice(90), []
+    device.multiprocessors, device.load = multiprocessors, launched.append
+    offline._gpu.plan(problem(64, backward=True), device)
+    assert ("convert_dq" in [program.name for program in launched]) == adds_dq
+
+
 def test_every_hopper_tiling_has_its_stages():
     busy = Features(has_range=True, has_mask=True, has_bias=True, bias_element="float64", has_dropout=True)
     sizes = range(16, 257, 16)
-    for head_size, value_size, features, deterministic in itertools.product(sizes, sizes, [Features(), busy], [0, 1]):
-        launches = hopper_tiling.backward(head_size, value_size, features, deterministic)
+    for head_size, value_size, features, may_add_dq in itertools.product(sizes, sizes, [Features(), busy], [0, 1]):
+        launches = hopper_tiling.backward(head_size, value_size, features, may_add_dq)
         for tiling in (hopper_tiling.forward(head_size, value_size, features), *launches):
             assert tiling.outbox_columns in (0, 64, 128), (head_size, value_size, tiling)

@@ -7,7 +7,7 @@
 
 #include "attention/scoring.cuh"
 
-// What kernels/prepare_backward.cu leaves for each query.
+// What attention/statistics.cuh leaves for each query.
 struct alignas(2 * sizeof(Real)) RowStatistics {
   Real shift;  // lse in base 2; infinite for a row that sees nothing, so that its weights are 0
   Real delta;  // dout . out - dlse

@@ -3,10 +3,11 @@
 // The algebra is symmetric. With `kKeyRows` the block owns K and V, streams Q and dO, and sums dk or dv or both in its
 // registers; otherwise it owns Q and dO, streams K and V, and sums dq. Q and K are the `scoring` tiles, dO and V the
 // `weighing` ones. With `kAddsDq` a block that owns keys also adds its share of dq to global sums, so that a single
-// launch does all, in five products instead of seven.
+// launch does all, in five products instead of seven. A launch that owns queries finds their statistics itself, and so
+// comes before those that stream them.
 //
 // Warps. In the first warpgroup, one warp finds the tiles, mails them to all others and loads the rows; one loads the
-// columns, one the statistics of streamed queries, and one adds dq to the sums. Each of two further warpgroups owns 64
+// columns, one sees to the queries' statistics, and one adds dq to the sums. Each of two further warpgroups owns 64
 // rows.
 //
 // Shared memory. A ring each for the rows and the columns. For dq, two tiles of score gradients, used in turn, and a
@@ -17,8 +18,8 @@
 // warpgroups take turns instead, so that the arithmetic of one runs under the products of the other.
 #include "attention/column_statistics.cuh"
 #include "attention/dq_sums.cuh"
-#include "attention/gradient.cuh"
 #include "attention/persistent.cuh"
+#include "attention/statistics.cuh"
 #include "ptx/grid.cuh"
 #include "tile/warpgroup.cuh"
 
@@ -123,6 +124,18 @@ DEVICE void load_statistics(const Attention& call, Shared& shared) {
   });
 }
 
+// A tile is mailed some steps before it starts, which is time enough for what `find_statistics` reads to reach L2.
+DEVICE void prefetch_for_statistics(const HopperParams& params, Shared& shared) {
+  for (Mailbox mailbox(shared.mailbox); mailbox.has_next(); __syncwarp()) {
+    const Tile tile = mailbox.take();
+    const Side& queries = tile.sequence.queries;
+    if (elect_one()) query_rows(tile).prefetch(shared.weighing_rows[0], params.other, tile.first_row);
+    const int query = tile.first_row + lane_index() * (kTileRows / 32);
+    if (u32(query) < u32(queries.length))
+      prefetch_to_l2(&row_value(params.call, params.call.lse, tile, queries.begin + query));
+  }
+}
+
 // The fence and the wait take hundreds of cycles, which the warps that feed the tensor cores cannot spare.
 DEVICE void add_dq(const Attention& call, Shared& shared) {
   Ring<1> ring(shared.dq_barriers);
@@ -193,13 +206,10 @@ DEVICE void sum_gradients(const HopperParams& params, Shared& shared, int warp) 
     const Tile tile = mailbox.take(), own = tile.from_row(warp * kStripRows);
     const auto& scoring_rows = shared.scoring_rows[row_ring.stage()];
     const auto& weighing_rows = shared.weighing_rows[row_ring.stage()];
+    RowStatistics of_row[2];
+    if constexpr (!kKeyRows) find_statistics(call, own, of_row);
     Fragment<kHeadSize> scoring_sum = {};
     Fragment<kValueSize> dv = {};
-    RowStatistics of_row[2];
-    UNROLL
-    for (int half = 0; half < 2 && !kKeyRows; ++half) {
-      of_row[half] = read_statistics(call, own, own.first_row + row_of(half));
-    }
     row_ring.wait_until_filled();
 
     const Interval heads = query_heads_of<kKeyRows>(call, tile);
@@ -251,7 +261,7 @@ DEVICE void sum_gradients(const HopperParams& params, Shared& shared, int warp) 
 
     if constexpr (kSumsDv) {
       finish_dv(call, dv);
-      shared.outboxes.store<true>(warp, call.dv, params.dv, own, dv);
+      shared.outboxes.store<true>(warp, call.dv, params.other, own, dv);
     }
     if constexpr (kSumsScoring) {
       finish_gradient(call, scoring_sum);
@@ -264,7 +274,7 @@ DEVICE void sum_gradients(const HopperParams& params, Shared& shared, int warp) 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) backward_hopper(const __grid_constant__ HopperParams params) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared.mailbox.initialize(kConsumerWarps + 1 + kKeyRows + kAddsDq);
+    shared.mailbox.initialize(kConsumerWarps + 2 + kAddsDq);
     shared.row_barriers.initialize(1, kConsumerWarps);
     shared.column_barriers.initialize(kKeyRows ? 1 + 32 : 1, kConsumerWarps);
     shared.dq_barriers.initialize(kConsumerWarps, 1);
@@ -283,6 +293,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) backward_hopper(const 
       load_columns(params, shared);
     } else if (warp == 2 && kKeyRows) {
       load_statistics(params.call, shared);
+    } else if (warp == 2) {
+      prefetch_for_statistics(params, shared);
     } else if (warp == 3 && kAddsDq) {
       add_dq(params.call, shared);
     }

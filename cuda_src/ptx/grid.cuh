@@ -28,3 +28,6 @@ DEVICE void prefetch_to_l2(const void* global, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
 #endif
 }
+
+// The same for the bytes around one address, which may differ from lane to lane.
+DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }

@@ -13,6 +13,8 @@ import shutil
 import sys
 import tempfile
 import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -80,6 +82,14 @@ def build_cached(source: str, target: str) -> Path:
         return _publish(code, path)
     except OSError:
         return _publish(code, _temporary_directory() / name)
+
+
+def build_all(sources: Sequence[str], target: str) -> list[Path]:
+    """Side by side, unless the main thread has ended: Python then starts no pool."""
+    if len(sources) < 2 or not threading.main_thread().is_alive():
+        return [build_cached(source, target) for source in sources]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda source: build_cached(source, target), sources))
 
 
 def _options(target: str) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cuflash._errors import BackendError
@@ -74,15 +74,19 @@ class Device:
         if previous and previous != self._context:
             self._cupy.cuda.driver.ctxSetCurrent(previous)
 
-    def load(self, program: Program) -> Kernel:
-        """Compiles `program` unless it is cached. A module is never unloaded: a captured graph may still use it."""
-        key = repr(program)
-        if key not in self._kernels:
-            path = compiler.build_cached(program.source(), self._target)
+    def preload(self, programs: Sequence[Program]) -> None:
+        """Compiles those that are not cached. A module is never unloaded: a captured graph may still use it."""
+        missing = [program for program in programs if repr(program) not in self._kernels]
+        paths = compiler.build_all([program.source() for program in missing], self._target)
+        for program, path in zip(missing, paths, strict=True):
             module = self._cupy.RawModule(path=str(path))
             function = module.get_function(program.name)
             function.max_dynamic_shared_size_bytes = program.shared_bytes
-            self._kernels.setdefault(key, (module, function))
+            self._kernels.setdefault(repr(program), (module, function))
+
+    def load(self, program: Program) -> Kernel:
+        if (key := repr(program)) not in self._kernels:
+            self.preload([program])
         handle, threads, shared_bytes = self._kernels[key][1].kernel.ptr, program.threads, program.shared_bytes
         if program.starts_early and self.architecture >= 90 and self._driver_version >= _EARLY_START_DRIVER:
             return self._early_kernel(handle, threads, shared_bytes)

@@ -7,10 +7,11 @@ from cuflash._gpu import hopper_tiling, params, passes, row_map
 from cuflash._gpu.builder import Builder
 from cuflash._gpu.driver import TICKET_COUNTERS, Device
 from cuflash._gpu.features import compiled_sizes
-from cuflash._gpu.source import Constant
+from cuflash._gpu.source import Constant, Program
 from cuflash._problem import Problem
 
 MAX_HEAD_SIZE = 256
+_SHORT_WORK = 860  # visible keys times head size, for each multiprocessor: where the two ways tie on an H100
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -38,46 +39,69 @@ def forward(builder: Builder) -> None:
     by_rows = loads_rows(builder)
     tiling = hopper_tiling.forward(head_size, value_size, builder.features, by_rows)
     box_keys = 1 if by_rows else math.gcd(_page_size(builder), tiling.tile_keys)
-    rows = {"q": tiling.tile_queries, "out": 16} | ({} if by_rows else {"k": box_keys, "v": box_keys})
     constants = {**tiling._asdict(), "loads_rows": by_rows, "box_keys": box_keys}
-    order = builder.schedule(tiling.tile_queries)
     threads = (256 if tiling.warps_per_ring > 1 else 128) + 2 * tiling.tile_queries
-    _launch(builder, "forward_hopper", constants, threads, {tiling.tile_keys, value_size}, rows, order)
+    program = _program(builder, "forward_hopper", constants, threads, {tiling.tile_keys, value_size})
+    maps = {"q": ("q", tiling.tile_queries), "result": ("out", 16)}
+    if not by_rows:
+        maps |= {"k": ("k", box_keys), "v": ("v", box_keys)}
+    _launch(builder, program, maps, builder.schedule(tiling.tile_queries))
 
 
 def backward(builder: Builder) -> None:
-    problem = builder.problem
-    head_size, value_size = compiled_sizes(problem)
-    tilings = hopper_tiling.backward(head_size, value_size, builder.features, problem.deterministic)
-    passes.prepare_backward(builder, sums_dq=tilings[0].adds_dq)
-    rows = hopper_tiling.BACKWARD_ROWS
+    rows, ways = hopper_tiling.BACKWARD_ROWS, _backward_ways(builder)
+    # Lengths choose among the ways, and no length may need a kernel that another did not.
+    programs = {tiling: _backward_program(builder, tiling) for way in ways for tiling in way}
+    dq_passes = passes.dq_programs(builder) if any(tiling.adds_dq for tiling in programs) else []
+    builder.device.preload([*programs.values(), *dq_passes])
+
+    tilings = ways[-1] if _is_short(builder) else ways[0]
+    passes.add_statistics(builder)
+    if tilings[0].adds_dq:
+        passes.prepare_backward(builder, sums_dq=True)
     for tiling in tilings:
-        dq_columns = hopper_tiling.dq_columns(head_size, tiling.tile_columns)
         queries, keys = (tiling.tile_columns, rows) if tiling.key_rows else (rows, tiling.tile_columns)
-        results = ("dk", "dv") if tiling.key_rows else ("dq",)
-        _launch(
-            builder,
-            "backward_hopper",
-            {**tiling._asdict(), "dq_columns": dq_columns},
-            threads=384,
-            widths={tiling.tile_columns, head_size, value_size, dq_columns},
-            tile_rows={"q": queries, "dout": queries, "k": keys, "v": keys, **dict.fromkeys(results, 16)},
-            order=builder.schedule(rows, tiling.key_rows),
-        )
+        maps = {"q": ("q", queries), "dout": ("dout", queries), "k": ("k", keys), "v": ("v", keys)}
+        if tiling.key_rows:
+            maps |= {"result": ("dk", 16), "other": ("dv", 16)}
+        else:
+            maps |= {"result": ("dq", 16), "other": ("out", rows)}
+        _launch(builder, programs[tiling], maps, builder.schedule(rows, tiling.key_rows))
     if tilings[0].adds_dq:
         passes.convert_dq(builder)
 
 
-def _launch(
-    builder: Builder,
-    name: str,
-    constants: Mapping[str, Constant],
-    threads: int,
-    widths: set[int],
-    tile_rows: Mapping[str, int],
-    order: params.Schedule,
-) -> None:
-    program = builder.program(
+def _backward_ways(builder: Builder) -> list[list[hopper_tiling.Backward]]:
+    """The launches that suit long sequences, and then those for short ones."""
+    sizes, features = compiled_sizes(builder.problem), builder.features
+    fewest = hopper_tiling.backward(*sizes, features, may_add_dq=not builder.problem.deterministic)
+    if hopper_tiling.option_registers(features):  # A launch for dq alone would apply the options a second time.
+        return [fewest]
+    return [fewest, hopper_tiling.backward(*sizes, features, may_add_dq=False)]
+
+
+def _is_short(builder: Builder) -> bool:
+    """Whether a query sees so few keys that two more products cost less than zeroing and rounding its sums of dq."""
+    problem, (left, right) = builder.problem, builder.problem.window
+    keys = problem.kv_length
+    if problem.packed:  # The lengths are unknown here, and the long sequences have most of the queries.
+        keys = min(keys, 2 * keys // max(problem.sequence_shape[0], 1))
+    if right is not None:
+        keys = min(keys, keys - min(problem.q_length, keys) // 2 + right, keys if left is None else left + right + 1)
+    return keys * max(compiled_sizes(problem)) < _SHORT_WORK * builder.device.multiprocessors
+
+
+def _backward_program(builder: Builder, tiling: hopper_tiling.Backward) -> Program:
+    head_size, value_size = compiled_sizes(builder.problem)
+    dq_columns = hopper_tiling.dq_columns(head_size, tiling.tile_columns)
+    constants = {**tiling._asdict(), "dq_columns": dq_columns}
+    return _program(
+        builder, "backward_hopper", constants, 384, {tiling.tile_columns, head_size, value_size, dq_columns}
+    )
+
+
+def _program(builder: Builder, name: str, constants: Mapping[str, Constant], threads: int, widths: set[int]) -> Program:
+    return builder.program(
         name,
         {**constants, "ticket_counters": TICKET_COUNTERS},
         threads,
@@ -86,8 +110,11 @@ def _launch(
         wgmma_widths=frozenset(widths),
         starts_early=builder.problem.backward,
     )
+
+
+def _launch(builder: Builder, program: Program, maps: Mapping[str, tuple[str, int]], order: params.Schedule) -> None:
+    """`maps` has, for fields of `params.HopperParams`, the tensor and the rows of a box."""
     launch = builder.launch(program, min(order.tickets, builder.device.multiprocessors), order)
     launch.bind_ticket_counter(launch.params.call.schedule)
-    for tensor, rows in tile_rows.items():
-        field = launch.params.result if tensor in ("out", "dq", "dk") else getattr(launch.params, tensor)
-        row_map.bind(launch, field, builder.operands[tensor], rows)
+    for field, (tensor, rows) in maps.items():
+        row_map.bind(launch, getattr(launch.params, field), builder.operands[tensor], rows)

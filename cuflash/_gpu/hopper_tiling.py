@@ -42,11 +42,11 @@ class Backward(NamedTuple):
 def forward(head_size: int, value_size: int, features: Features, loads_rows: bool = False) -> Forward:
     """With `loads_rows`, K and V come from a cache that the copy engine cannot serve."""
     # Narrow heads spend as long on exponentials as on products, and a third warpgroup keeps both units busy.
-    three = max(head_size, value_size) <= 64 and _option_registers(features) == 0 and not loads_rows
+    three = max(head_size, value_size) <= 64 and option_registers(features) == 0 and not loads_rows
     queries = 192 if three else 128
     q_bytes, key_bytes = queries * _row_bytes(head_size), _row_bytes(head_size, value_size)
     # For each key, a thread holds half a register of scores, a quarter of weights, and the bias that it loads ahead.
-    spare = 192 - value_size // 2 - _option_registers(features)
+    spare = 192 - value_size // 2 - option_registers(features)
     per_key = 3 / 4 + features.has_bias * ITEM_BYTES[features.bias_element] / 8
     room = _TILE_BYTES - q_bytes - queries * _row_bytes(64)
     keys = _multiple_of_16(128, spare / per_key, room / (2 * key_bytes))
@@ -59,9 +59,9 @@ def forward(head_size: int, value_size: int, features: Features, loads_rows: boo
     return Forward(queries, keys, *shares, *registers)
 
 
-def backward(head_size: int, value_size: int, features: Features, deterministic: bool) -> list[Backward]:
-    """As few launches as the registers allow, and none that adds atomically if `deterministic`."""
-    options = _option_registers(features)
+def backward(head_size: int, value_size: int, features: Features, may_add_dq: bool) -> list[Backward]:
+    """As few launches as the registers allow. Unless one adds dq atomically, the first owns the queries."""
+    options = option_registers(features)
 
     def launch(key_rows: bool, sums_scoring: bool, sums_dv: bool, adds_dq: bool = False) -> Backward:
         row_bytes = BACKWARD_ROWS * _row_bytes(head_size, value_size * sums_scoring)
@@ -70,6 +70,8 @@ def backward(head_size: int, value_size: int, features: Features, deterministic:
         spare = (200 if options else 208) - options - (head_size * sums_scoring + value_size * sums_dv) // 2
         per_column = (1 if sums_scoring else 3 / 4) + features.has_bias / 2
         most = 128 if options <= 40 else 64  # every option at once takes more registers than their sum
+        if features.has_window_left and spare < 96:  # the window's edge takes the last few
+            most = 64
         columns = _multiple_of_16(most, spare / per_column, (room - row_bytes) / (2 * column_bytes))
         if adds_dq:
             columns = 128 if max(head_size, value_size) <= 64 and not options else 64
@@ -84,12 +86,12 @@ def backward(head_size: int, value_size: int, features: Features, deterministic:
         return Backward(key_rows, sums_scoring, sums_dv, adds_dq, overlaps, reads_ahead, columns, *shares, *registers)
 
     sums = (head_size + value_size) // 2 + options
-    if max(head_size, value_size) <= 128 and sums <= 136 and options <= 32 and not deterministic:
+    if max(head_size, value_size) <= 128 and sums <= 136 and options <= 32 and may_add_dq:
         return [launch(True, True, True, adds_dq=True)]
     dq = launch(False, True, False)
     if sums <= 160:
-        return [launch(True, True, True), dq]
-    return [launch(True, False, True), launch(True, True, False), dq]
+        return [dq, launch(True, True, True)]
+    return [dq, launch(True, False, True), launch(True, True, False)]
 
 
 def dq_columns(head_size: int, tile_columns: int) -> int:
@@ -99,7 +101,7 @@ def dq_columns(head_size: int, tile_columns: int) -> int:
     return 64 if head_size > 64 else 32
 
 
-def _option_registers(features: Features) -> int:
+def option_registers(features: Features) -> int:
     """About how many registers the options keep through the main loop."""
     scores = features.has_bias + features.has_alibi + features.has_softcap + features.has_dropout
     return 8 * (scores + features.has_mask + features.has_range)

@@ -97,9 +97,9 @@ class RowMap(Structure):
 
 
 class HopperParams(Structure):
-    """The result is out, dq or dk."""
+    """The result is out, dq or dk. The other is out beside dq, and dv beside dk."""
 
-    _fields_ = (*_all(RowMap, "q k v dout result dv"), ("call", Attention))
+    _fields_ = (*_all(RowMap, "q k v dout result other"), ("call", Attention))
 
 
 class Splits(Structure):

@@ -43,18 +43,31 @@ def summarize_mask(builder: Builder) -> None:
     builder.launches.append(launch)
 
 
-def prepare_backward(builder: Builder, sums_dq: bool) -> None:
-    """With `sums_dq`, later launches get zeroed sums to add dq to, and `convert_dq` must follow them."""
+def add_statistics(builder: Builder) -> None:
+    """Room for each query's `RowStatistics`; see attention/gradient.cuh."""
     problem, strips = builder.problem, strip_schedule(builder.problem)
     builder.add_scratch("statistics", strips.units * problem.q_length * (16 if problem.dtype == "float64" else 8))
+
+
+def prepare_backward(builder: Builder, sums_dq: bool) -> None:
+    """With `sums_dq`, later launches get zeroed sums to add dq to, and `convert_dq` must follow them."""
     if sums_dq:
+        strips = strip_schedule(builder.problem)
         builder.dq_strips = strips.tiles
-        builder.add_scratch("dq_sums", strips.tickets * 16 * round_up(problem.head_size, 16) * 4)
-    _launch_on_strips(builder, "prepare_backward")
+        builder.add_scratch("dq_sums", strips.tickets * 16 * round_up(builder.problem.head_size, 16) * 4)
+    _launch_on_strips(builder, dq_programs(builder)[0])
 
 
 def convert_dq(builder: Builder) -> None:
-    _launch_on_strips(builder, "convert_dq", starts_early=True)
+    _launch_on_strips(builder, dq_programs(builder)[1])
+
+
+def dq_programs(builder: Builder) -> list[Program]:
+    """Of `prepare_backward` and `convert_dq`."""
+    return [
+        builder.program(name, {}, 32 * _WARPS, sees_scores=False, starts_early=starts_early)
+        for name, starts_early in (("prepare_backward", False), ("convert_dq", True))
+    ]
 
 
 def sink_gradient(builder: Builder) -> None:
@@ -62,7 +75,6 @@ def sink_gradient(builder: Builder) -> None:
     builder.launch(program, builder.problem.q_heads)
 
 
-def _launch_on_strips(builder: Builder, name: str, starts_early: bool = False) -> None:
+def _launch_on_strips(builder: Builder, program: Program) -> None:
     strips = strip_schedule(builder.problem)
-    program = builder.program(name, {}, 32 * _WARPS, sees_scores=False, starts_early=starts_early)
     builder.launch(program, ceil_div(strips.tickets, _WARPS), strips)

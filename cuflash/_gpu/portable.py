@@ -28,6 +28,7 @@ def backward(builder: Builder) -> None:
     problem, sizes = builder.problem, compiled_sizes(builder.problem)
     tilings = portable_tiling.backward(problem.dtype, *sizes, builder.features, problem.deterministic, builder.device)
     sums_dq = tilings is not None and tilings[0].adds_dq
+    passes.add_statistics(builder)
     passes.prepare_backward(builder, sums_dq)
     if tilings is None:
         _launch_simple(builder, "backward_simple", True, list(sizes))

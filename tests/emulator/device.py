@@ -83,6 +83,9 @@ class EmulatedDevice:
     def ticket_counter(self, stream):
         return 0
 
+    def preload(self, programs):
+        """g++ builds only what runs."""
+
     def load(self, program):
         key = repr(program)
         if key not in self._kernels:

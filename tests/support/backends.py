@@ -19,7 +19,7 @@ from cuflash._problem import ArraySpec
 from cuflash._validate import validate
 from support import accuracy
 from support.storage import poisoned
-from support.variants import CACHE_PLAIN, PLAIN, WIDE, dtype_named
+from support.variants import CACHE_PLAIN, PLAIN, WIDE, WIDE_PLAIN, dtype_named
 
 OLDER_CARDS = {75: 65_536, 80: 166_912, 86: 101_376}  # the bytes of shared memory that a block may have
 
@@ -107,22 +107,24 @@ class Direct(Backend):
         _cpu.run(problem, views)
 
 
-class OlderCard(Direct):
-    """The portable kernels as PTX for an older architecture, held to its shared memory."""
+class OtherCard(Direct):
+    """The kernels of a card that differs from this one in the given attributes of `Device`."""
 
     on_gpu = True
     example_share = 0.4
 
-    def __init__(self, architecture):
-        super().__init__(f"portable_sm{architecture}", "portable")
-        self._architecture = architecture
+    def __init__(self, name, family, variants, multiprocessors=None, **card):
+        super().__init__(name, family)
+        self._variants, self._multiprocessors, self._card = variants, multiprocessors, card
 
     def runs(self, variant):
-        return variant in PLAIN + CACHE_PLAIN
+        return variant in self._variants and super().runs(variant)
 
     @functools.cached_property
     def _device(self):
-        return _gpu.Device(0, architecture=self._architecture, shared_bytes=OLDER_CARDS[self._architecture])
+        device = _gpu.Device(0, **self._card)
+        device.multiprocessors = self._multiprocessors or device.multiprocessors
+        return device
 
     def execute(self, problem, views):
         plan, specs = _gpu.plan(problem, self._device), problem.arrays.values()
@@ -165,8 +167,14 @@ def available():
         return on_host
     card = _gpu.device(0)
     families = ["hopper", "portable"] if card.architecture == 90 else ["portable"]
-    older = [number for number, size in OLDER_CARDS.items() if number < card.architecture and size <= card.shared_bytes]
-    return [*on_host, *(CuPyBackend(family, family) for family in families), *map(OlderCard, older)]
+    others = [
+        OtherCard(f"portable_sm{number}", "portable", PLAIN + CACHE_PLAIN, architecture=number, shared_bytes=size)
+        for number, size in OLDER_CARDS.items()
+        if number < card.architecture and size <= card.shared_bytes
+    ]
+    if card.architecture == 90:  # On a small card, small cases go the way of long sequences.
+        others.append(OtherCard("hopper_small", "hopper", PLAIN + WIDE_PLAIN, multiprocessors=2))
+    return [*on_host, *(CuPyBackend(family, family) for family in families), *others]
 
 
 def to_cupy(value):

@@ -17,6 +17,10 @@ class IdleDevice(emulator.EmulatedDevice):
         super().__init__(architecture, multiprocessors=132)
         self.programs = {}
 
+    def preload(self, programs):
+        for program in programs:
+            self.load(program)
+
     def load(self, program):
         self.programs.setdefault(repr(program), program)
         assert program.shared_bytes <= self.shared_bytes, program

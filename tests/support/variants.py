@@ -113,6 +113,7 @@ WIDE = [
     variant("float64", 40, f"{_COMMON} mask bias", bias_dtype="float64"),
     variant("float64", 16, f"{_COMMON} packed"),
 ]
+WIDE_PLAIN = [one for one in WIDE if one.options <= {"causal", "window", "lengths", "packed"}]
 
 # For `decode` and `append`.
 DENSE_CACHE = variant("bfloat16", 128, "causal")

@@ -12,3 +12,5 @@ DEVICE void forget_earlier_reads() {}
 DEVICE void prefetch_to_l2(const void* global, int bytes) {
   emulator::check_global("prefetch_to_l2", global, bytes, 16, false);
 }
+
+DEVICE void prefetch_to_l2(const void* global) { emulator::check_global("prefetch_to_l2", global, 1, 1, false); }
