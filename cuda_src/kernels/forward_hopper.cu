@@ -11,6 +11,7 @@
 #include "attention/forward.cuh"
 #include "attention/page_loads.cuh"
 #include "attention/persistent.cuh"
+#include "ptx/grid.cuh"
 #include "tile/warpgroup.cuh"
 
 constexpr int kConsumers = kTileQueries / kWarpgroupRows;
@@ -186,6 +187,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_hopper(const _
     fence_async_proxy();
   }
   __syncthreads();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
 
   const int warp = warp_index();
   if (warp < kLoaderWarps) {

@@ -108,7 +108,7 @@ def _program(builder: Builder, name: str, constants: Mapping[str, Constant], thr
         structure=params.HopperParams,
         shared_bytes=hopper_tiling.SHARED_BYTES,
         wgmma_widths=frozenset(widths),
-        starts_early=builder.problem.backward,
+        starts_early=True,
     )
 
 
