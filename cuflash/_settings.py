@@ -38,7 +38,7 @@ def read_settings(window: Any, *others: Any) -> Settings:
     """`others` are the arguments of `_check` that follow the window's sides."""
     arguments = ((None, None) if window is None else pair("window", window, "(left, right)")) + others
     if torch_is_compiling():
-        return _check(*arguments)
+        return _check(*map(untraced, arguments))
     try:
         return _remembered(*arguments)
     except (TypeError, ValueError):
@@ -50,6 +50,17 @@ def torch_is_compiling() -> bool:
     """torch.compile then traces the calling code, which has to keep away from caches."""
     torch = sys.modules.get("torch")
     return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def untraced(value: Any) -> Any:
+    """torch.compile presents a NumPy scalar as an array without axes, whose dtype only torch can tell."""
+    if not (isinstance(value, np.ndarray) and value.ndim == 0 and torch_is_compiling()):
+        return value
+    torch = sys.modules["torch"]
+    tensor = torch.as_tensor(value)
+    if tensor.dtype.is_floating_point:
+        return float(value)
+    return int(tensor) == 1 if tensor.dtype == torch.bool else int(tensor)
 
 
 def pair(name: str, value: Any, form: str) -> tuple[Any, Any]:
@@ -90,12 +101,12 @@ def _check(
     left, right = _window_side("left", left), _window_side("right", right)
     settings = Settings(
         scale=None if scale is None else _number("scale", scale),
-        layout=_choice("layout", layout, LAYOUTS),
+        layout=choice("layout", layout, LAYOUTS),
         window=(left, 0 if _flag("causal", causal) else right),
         softcap=None if softcap is None else _number("softcap", softcap),
         dropout=_number("dropout", dropout),
         deterministic=_flag("deterministic", deterministic),
-        backend=_choice("backend", backend, BACKENDS),
+        backend=choice("backend", backend, BACKENDS),
         return_lse=_flag("return_lse", return_lse),
         bias_grad=_flag("bias_grad", bias_grad),
         operation=operation,
@@ -136,7 +147,7 @@ def _number(name: str, value: Any) -> float:
     return number
 
 
-def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         error = ValueError if isinstance(value, str) else TypeError
         raise error(f"{name} must be one of {', '.join(map(repr, choices))}, got {show(value)}")

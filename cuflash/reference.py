@@ -1,7 +1,7 @@
 """Standard attention in float64: the specification that every backend is tested against.
 
 The functions take the arguments of `cuflash.attention` and `cuflash.attention_backward` on NumPy arrays and return
-float64. They build the whole score matrix, and they trust their arguments.
+float64. They build the whole score matrix, and check only `layout` and the names of the options.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cuflash import _dropout
+from cuflash import _dropout, _settings
 from cuflash._gradients import Gradients
 
 __all__ = ["attention", "attention_backward"]
@@ -22,6 +22,7 @@ def attention(
     q: _Array, k: _Array, v: _Array, *, layout: str = "bshd", return_lse: bool = False, out: Any = None, **options: Any
 ) -> Any:
     """`out`, or `(out, lse)`."""
+    _check("attention", layout, options)
     ndim = q.ndim
     q, k, v = (_heads_first(x, layout) for x in (q, k, v))
     terms = _terms(q, k, **options)
@@ -52,6 +53,7 @@ def attention_backward(
     **options: Any,
 ) -> Gradients:
     """The gradients; given the `out` and `lse` of a longer key sequence, these keys' share of them."""
+    _check("attention_backward", layout, options)
     ndim = q.ndim
     dout, q, k, v, out = (_heads_first(x, layout) for x in (dout, q, k, v, out))
     terms, kv_heads = _terms(q, k, **options), k.shape[-3]
@@ -75,6 +77,13 @@ def attention_backward(
         dbias=_sum_to(dscores, np.shape(options["bias"])) if bias_grad else None,
         dsinks=None if options.get("sinks") is None else dsinks,
     )
+
+
+def _check(function: str, layout: str, options: dict[str, Any]) -> None:
+    _settings.choice("layout", layout, _settings.LAYOUTS)
+    for name in options:
+        if name not in (_terms.__kwdefaults__ or ()):
+            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
 
 
 class _Terms(NamedTuple):

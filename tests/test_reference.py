@@ -44,6 +44,15 @@ def test_the_reference_gradients_are_its_derivatives(variant, seed):
         assert difference == pytest.approx((found[f"d{name}"] * step).sum(), rel=1e-5, abs=1e-12), name
 
 
+@pytest.mark.parametrize(("function", "count"), [(reference.attention, 3), (reference.attention_backward, 6)])
+def test_the_reference_refuses_misspellings(function, count):
+    arrays = [np.ones((1, 2, 2, 2))] * count
+    with pytest.raises(TypeError, match=rf"^{function.__name__}\(\) got an unexpected keyword argument 'casual'"):
+        function(*arrays, casual=True)
+    with pytest.raises(ValueError, match="layout must be one of 'bshd', 'bhsd', got 'BSHD'"):
+        function(*arrays, layout="BSHD")
+
+
 @pytest.mark.parametrize("variant", [CAUSAL, FULL, SINGLE, DOUBLE])
 @pytest.mark.parametrize("fault", ["a tenth too large", "a row lost", "a nan"])
 def test_the_accuracy_rule_catches(variant, fault):
