@@ -1,11 +1,13 @@
 """The stand-in for torch's attention, against torch's own."""
 
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import cuflash
 from cuflash.compat.torch import scaled_dot_product_attention as ours
 
 theirs = torch.nn.functional.scaled_dot_product_attention
@@ -71,6 +73,24 @@ def test_compiled(name):
     torch.compiler.reset()
     compiled, given = torch.compile(ours, fullgraph=True, backend="aot_eager"), arguments(name)
     torch.testing.assert_close(results(compiled, *given), results(ours, *given))
+
+
+@pytest.mark.parametrize(("keys", "compiled"), [(9, False), (20, False), (9, True)])  # 20 make it a step of decoding
+def test_a_transposed_query_gives_a_transposed_result(keys, compiled):
+    torch.compiler.reset()
+    function = torch.compile(ours, fullgraph=True, dynamic=True, backend="eager") if compiled else ours
+    q, k = (torch.randn(2, length, 4, 8).transpose(1, 2) for length in (6, keys))
+    torch.testing.assert_close(*(f(q, k, k).transpose(1, 2).view(2, 6, 32) for f in (function, theirs)))
+    assert ours(q.contiguous(), k, k).is_contiguous()
+
+
+def test_numpy_scalars_compile():
+    def layer(q, scale, left):
+        return cuflash.attention(q, q, q, scale=scale, softcap=np.float32(0.3), window=(left, np.int64(1)))
+
+    compiled, q = torch.compile(layer, fullgraph=True, backend="eager"), torch.randn(1, 6, 2, 8)
+    scalars = 1 / np.sqrt(8), np.int64(2)
+    torch.testing.assert_close(compiled(q, *scalars), layer(q, *scalars))
 
 
 @pytest.mark.parametrize(("kind", "diagonal"), [("causal_upper_left", 0), ("causal_lower_right", 15)])

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 import cuflash
-from cuflash.compat._decodable import MOST_QUERIES, decodable
+from cuflash.compat import _decodable
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -25,7 +25,7 @@ def scaled_dot_product_attention(
 
     Tensors are `(..., H, L, D)`, and their leading axes broadcast. `is_causal` aligns the first query with the first
     key. `attn_mask` is bool, additive, or a causal bias of `torch.nn.attention.bias`. An additive value at or below
-    -1e8 hides its key. `dropout_p=1` is refused.
+    -1e8 hides its key. `dropout_p=1` is refused. If `query` is a transposed view of `(B, L, H, D)`, so is the result.
     """
     if not 0 <= dropout_p < 1:
         raise ValueError(f"dropout_p must be at least 0 and below 1, got {dropout_p}")
@@ -49,13 +49,18 @@ def scaled_dot_product_attention(
             raise TypeError(f"attn_mask must have dtype bool or a float dtype, got {attn_mask.dtype}")
         options["mask" if attn_mask.dtype == torch.bool else "bias"] = _with_rank(attn_mask, query.ndim)
 
-    is_step = queries <= MOST_QUERIES < keys and query.ndim == 4 and not options and not dropout_p
-    if is_step and decodable(query, key, value):
-        out = cuflash.decode(query, key, value, causal=is_causal, scale=scale, layout="bhsd")
+    layout = "bhsd"
+    if rank == 4 and queries > 1 and 0 < query.stride(1) < query.stride(2):
+        layout, query, key, value = "bshd", query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    is_step = queries <= _decodable.MOST_QUERIES < keys and query.ndim == 4 and not options and not dropout_p
+    if is_step and _decodable.decodable(query, key, value):
+        out = cuflash.decode(query, key, value, causal=is_causal, scale=scale, layout=layout)
     else:
         out = cuflash.attention(
-            query, key, value, causal=is_causal, scale=scale, layout="bhsd", dropout=dropout_p, **options
+            query, key, value, causal=is_causal, scale=scale, layout=layout, dropout=dropout_p, **options
         )
+    if layout == "bshd":
+        return out.transpose(1, 2)
     return out if rank >= 4 else out.reshape(out.shape[4 - rank :])
 
 
