@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -106,6 +107,7 @@ def check_cache(options, storage, rotary, new):
     # Each storage's arrangement of the two sequences' rows, and its keywords.
     arranged, keywords = {
         "dense": (torch.clone, {}),
+        "spare rows": (lambda x: torch.cat([x, 0 * x], 1), {}),
         "leftpad": (torch.clone, {"cache_leftpad": offsets(*padding)}),
         "indexed": (lambda x: torch.stack([x[:, 1], 0 * x[:, 0], x[:, 0]], 1), {"cache_batch_idx": offsets(2, 0)}),
         "paged": (lambda x: x.view(2, 6, 8, 2, 16).flip(1), {"block_table": offsets([5, 4, 3], [2, 1, 0])}),
@@ -132,7 +134,7 @@ def check_cache(options, storage, rotary, new):
 
 
 @on()
-@pytest.mark.parametrize("storage", ["dense", "leftpad", "indexed", "paged"])
+@pytest.mark.parametrize("storage", ["dense", "spare rows", "leftpad", "indexed", "paged"])
 def test_caches(options, device, storage):
     for rotary, new in itertools.product((None, "pairs", "halves"), (3, 2)):
         check_cache(options, storage, rotary, new)
@@ -144,11 +146,31 @@ def test_a_cache_on_the_gpu(device):
     check_cache({"causal": True}, "indexed", "pairs", 3)
 
 
-@pytest.mark.parametrize("length", [None, 10])
+@pytest.mark.parametrize("length", [None, 10, np.int64(10)])
 def test_a_cache_that_is_only_read(device, length):
     q, caches = torch.randn(1, 2, 4, 16, requires_grad=True), torch.randn(2, 1, 24, 2, 16)
     found = flash.flash_attn_with_kvcache(q, *caches, cache_seqlens=length, num_splits=2)
     assert_same(found[0], truth(q[0], *caches[:, 0, :length])[0])
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((2, 1, 3, 8), None), ((2, 1, 2, 4), None), ((1, 1, 2, 8), None), ((2, 2, 8), None), ((2, 1, 2, 8), torch.half)],
+)
+def test_a_query_that_does_not_fit_leaves_the_cache_alone(shape, dtype):
+    caches, k = torch.zeros(2, 2, 16, 2, 8), torch.ones(2, 1, 2, 8)
+    with pytest.raises((TypeError, ValueError), match="q and k must"):
+        flash.flash_attn_with_kvcache(torch.ones(shape, dtype=dtype), *caches, k, k, cache_seqlens=3)
+    assert not caches.any()
+
+
+def test_untidy_arguments():
+    q, slopes = torch.randn(1, 4, 2, 8, requires_grad=True), torch.nn.Parameter(torch.rand(2))
+    found = flash.flash_attn_func(q, q, q, window_size=None, softcap=None, alibi_slopes=slopes)
+    assert_same(found[0], truth(q[0], q[0], q[0], alibi_slopes=slopes)[0], (q,))
+    assert torch.autograd.grad(found.sum(), slopes, allow_unused=True) == (None,)
+    with pytest.raises(TypeError, match="cache_seqlens must be an int or a tensor"):
+        flash.flash_attn_with_kvcache(q, *torch.zeros(2, 1, 8, 2, 8), q, q, cache_seqlens=[3])
 
 
 def test_compiled():

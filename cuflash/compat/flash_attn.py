@@ -4,12 +4,14 @@
 `softcap=0.0` is off. `max_seqlen` arguments are only launch bounds, which cuflash does not need.
 """
 
+import numbers
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import cuflash
+from cuflash import _settings
 
 __all__ = [
     "flash_attn_func",
@@ -182,7 +184,7 @@ def flash_attn_with_kvcache(
     """Writes k and v into the caches, in place, and attends over those. The result carries no gradient.
 
     `cache_seqlens` is each sequence's length before the write, and is left alone. Without `causal` or a window,
-    every query is rotated at that position.
+    every query is rotated at that position. Of a dense cache with more rows than q, the first are used.
     """
     if (k is None) != (v is None):
         raise ValueError("k and v must be given together")
@@ -196,9 +198,11 @@ def flash_attn_with_kvcache(
         if block_table is not None:
             raise ValueError("cache_batch_idx cannot be used with block_table; select rows of the table instead")
         block_table = cache_batch_idx[:, None]  # A dense cache is a pool with one page per sequence.
-    lengths: Any = cache_seqlens
-    if isinstance(cache_seqlens, int):  # A CUDA graph refuses lengths on the host.
-        lengths = torch.full(q.shape[:1], cache_seqlens, dtype=torch.int32, device=q.device)
+    if k is not None:
+        _check_query(q, k)
+    if block_table is None and k_cache.shape[0] > q.shape[0]:
+        k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
+    lengths = _lengths(cache_seqlens, q)
 
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     storage: dict[str, Any] = {"block_table": block_table}
@@ -220,14 +224,39 @@ def flash_attn_with_kvcache(
         )
 
 
-def _options(
-    scale: float | None, causal: bool, window: tuple[int, int], softcap: float, slopes: Tensor | None, **more: Any
-) -> dict[str, Any]:
+def _check_query(q: Tensor, k: Tensor) -> None:
+    """`append` holds k to the cache. `decode` would do the same for q, but only after the write."""
+    fits = q.ndim == k.ndim == 4 and q.shape[0] == k.shape[0] and q.shape[3] == k.shape[3]
+    if not (fits and k.shape[2] > 0 and q.shape[2] % k.shape[2] == 0):
+        raise ValueError(
+            "q and k must be (B, L, H, D) with the same B and D, and q's heads a multiple of k's; "
+            f"got q {tuple(q.shape)} and k {tuple(k.shape)}"
+        )
+    if q.dtype != k.dtype and not torch.is_autocast_enabled(q.device.type):
+        raise TypeError(f"q and k must have one dtype, got {q.dtype} and {k.dtype}")
+    if q.device != k.device:
+        raise ValueError(f"q and k must be on one device, got {q.device} and {k.device}")
+
+
+def _lengths(cache_seqlens: Any, q: Tensor) -> Any:
+    """None, or a tensor: a CUDA graph refuses lengths on the host."""
+    if cache_seqlens is None or isinstance(cache_seqlens, Tensor):
+        return cache_seqlens
+    length: Any = _settings.untraced(cache_seqlens)
+    if not isinstance(length, (int, numbers.Integral)):
+        raise TypeError(f"cache_seqlens must be an int or a tensor, got {_settings.show(cache_seqlens)}")
+    return torch.full(q.shape[:1], int(length), dtype=torch.int32, device=q.device)
+
+
+def _options(scale: float | None, causal: bool, window: Any, softcap: Any, slopes: Any, **more: Any) -> dict[str, Any]:
     """Those that `attention` and `decode` share."""
-    if len(window) != 2:
-        raise ValueError(f"window_size must be a pair (left, right), got {window}")
-    sides = tuple(None if side < 0 else side for side in window)
-    cap = None if softcap <= 0 else softcap
+    left, right = (None, None) if window is None else _settings.pair("window_size", window, "(left, right)")
+    if torch.compiler.is_dynamo_compiling():
+        left, right, softcap = map(_settings.untraced, (left, right, softcap))
+    sides = None if left is None or left < 0 else left, None if right is None or right < 0 else right
+    cap = None if softcap is None or softcap <= 0 else softcap
+    if getattr(slopes, "requires_grad", False):  # flash-attn gives them no gradient.
+        slopes = slopes.detach()
     return {"scale": scale, "causal": causal, "window": sides, "softcap": cap, "alibi_slopes": slopes, **more}
 
 
