@@ -333,6 +333,9 @@ def test_what_cannot_be_honoured_is_refused():
     config = transformers.BloomConfig(vocab_size=64, hidden_size=32, n_layer=1, n_head=2)
     with pytest.raises(TypeError, match="outside transformers' attention interface"):
         transformers.AutoModel.from_config(config, attn_implementation=NAME)(**inputs)
+    config = transformers.XGLMConfig(vocab_size=64, d_model=32, ffn_dim=32, num_layers=1, attention_heads=2)
+    with pytest.raises(AttributeError, match="outside transformers' attention interface"):
+        transformers.AutoModel.from_config(config, attn_implementation=NAME)(**inputs)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,10 @@ from cuflash.compat._decodable import MOST_QUERIES
 from cuflash.compat._mask_rules import MaskFunction, Rules
 
 Options = dict[str, Any]
+_REFUSAL = (
+    "this model computes with its attention mask outside transformers' attention interface, which cuflash cannot "
+    'honour; load it with attn_implementation="sdpa" or "eager"'
+)
 
 
 class LayerMask:
@@ -37,11 +41,11 @@ class LayerMask:
 
         return LayerMask(moved(self.attention), moved(self.decode))
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"the mask has no {name}: {_REFUSAL}")  # of this type, so that `hasattr` works
+
     def _refuse(self, *operands: Any) -> NoReturn:
-        raise TypeError(
-            "this model computes with its attention mask outside transformers' attention interface, which cuflash "
-            'cannot honour; load it with attn_implementation="sdpa" or "eager"'
-        )
+        raise TypeError(_REFUSAL)
 
     __add__ = __radd__ = __and__ = __rand__ = __getitem__ = __invert__ = _refuse
 
@@ -77,7 +81,7 @@ def build(
             return dense(attention_mask)
         rules.narrow_range(*_intervals(dense(None)[:, 0]))
 
-    offset = q_offset - kv_offset  # also a copy: a static cache advances its counter in place
+    offset: Any = q_offset - kv_offset  # also a copy: a static cache advances its counter in place
     kv_lens = holes = None
     if attention_mask is not None:
         valid = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
@@ -87,33 +91,54 @@ def build(
         first, kv_lens, holes = _padding(valid.expand(batch_size, -1), reach)
         rules.narrow_range(first, None)
 
-    is_positional = rules.left is not None or rules.right is not None
-    is_aligned = not isinstance(offset, torch.Tensor) and offset == kv_length - q_length
-    if is_positional and not isinstance(offset, torch.Tensor) and not is_aligned:
-        # On the device, so that a compiled step need not be compiled again for each position.
-        offset = torch.full((), offset, device=device)
-    shared: Options = {"causal": rules.right == 0}
-    if rules.left is not None or rules.right:
-        shared["window"] = rules.left, rules.right
-    attention = {**shared, **_key_range(rules)}
-    if is_positional and not (is_aligned and (kv_lens is None or q_length == kv_length)):
-        attention["q_offset"] = offset
+    if not isinstance(offset, torch.Tensor):
+        if offset == kv_length - q_length:
+            offset = None
+        elif rules.is_positional:  # On the device, so that a compiled step need not be compiled for each position.
+            offset = torch.full((), offset, device=device)
+    return LayerMask(
+        _attention_options(rules, q_length, kv_length, offset, kv_lens, holes),
+        _decode_options(rules, q_length, kv_length, offset, kv_lens) if holes is None else None,
+    )
+
+
+def _attention_options(
+    rules: Rules, q_length: int, kv_length: int, offset: Any, kv_lens: torch.Tensor | None, holes: torch.Tensor | None
+) -> Options:
+    """`offset` is the first query's place among the keys, or None if the queries are the last of them."""
+    options = _rule_options(rules)
+    if rules.is_positional and offset is not None:
+        options["q_offset"] = offset
+    elif rules.is_positional and kv_lens is not None and q_length != kv_length:
+        options["q_offset"] = kv_length - q_length  # With lengths, it is no default.
     if kv_lens is not None:
-        attention["kv_lens"] = kv_lens
+        options["kv_lens"] = kv_lens
     if holes is not None:
-        attention["mask"] = holes
-    if holes is not None or q_length > MOST_QUERIES or q_length >= kv_length or (rules.right and not is_aligned):
-        return LayerMask(attention, None)
+        options["mask"] = holes
+    return options
 
-    # `decode` takes the queries to be the last of its keys, so padding on the right has to be a range.
-    if is_positional and not is_aligned:
-        shared["cache_lens"] = offset + q_length
+
+def _decode_options(
+    rules: Rules, q_length: int, kv_length: int, offset: Any, kv_lens: torch.Tensor | None
+) -> Options | None:
+    """`decode` takes the queries to be the last of its keys, so padding on the right has to be a range."""
+    if q_length > MOST_QUERIES or q_length >= kv_length or (rules.right and offset is not None):
+        return None
+    rules = Rules(rules.left, rules.right, rules.start, rules.stop)
     rules.narrow_range(None, None if kv_lens is None else kv_lens[:, None])
-    return LayerMask(attention, {**shared, **_key_range(rules)})
+    options = _rule_options(rules)
+    if rules.is_positional and offset is not None:
+        options["cache_lens"] = offset + q_length
+    return options
 
 
-def _key_range(rules: Rules) -> Options:
-    return {} if rules.start is None and rules.stop is None else {"key_range": (rules.start, rules.stop)}
+def _rule_options(rules: Rules) -> Options:
+    options: Options = {"causal": rules.right == 0}
+    if rules.left is not None or rules.right:
+        options["window"] = rules.left, rules.right
+    if rules.start is not None or rules.stop is not None:
+        options["key_range"] = rules.start, rules.stop
+    return options
 
 
 def _intervals(visible: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

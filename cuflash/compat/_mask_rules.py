@@ -22,6 +22,10 @@ class Rules:
     start: torch.Tensor | None = None
     stop: torch.Tensor | None = None
 
+    @property
+    def is_positional(self) -> bool:
+        return self.left is not None or self.right is not None
+
     def narrow_window(self, left: int | None, right: int | None) -> None:
         if left is not None:
             self.left = left if self.left is None else min(self.left, left)
