@@ -10,11 +10,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from cuflash._api import Small, Window, attention, attention_backward
-from cuflash._arrays._torch import autocast
-from cuflash._arrays._torch_autograd import check_differentiable
-from cuflash._cache_api import merge
-from cuflash._settings import read_settings, show
+from cuflash import _api, _cache_api, _settings
+from cuflash._arrays import _torch, _torch_autograd
 
 __all__ = ["ring_attention", "shard", "unshard"]
 
@@ -29,8 +26,8 @@ def ring_attention(
     causal: bool = False,
     scale: float | None = None,
     layout: str = "bshd",
-    window: Window | None = None,
-    alibi_slopes: Small = None,
+    window: _api.Window | None = None,
+    alibi_slopes: _api.Small = None,
     softcap: float | None = None,
     sinks: Any = None,
     deterministic: bool = False,
@@ -50,16 +47,18 @@ def ring_attention(
 
     `cuflash.attention` describes the other arguments and the results.
     """
-    settings = read_settings(window, causal, scale, layout, softcap, 0.0, deterministic, backend, return_lse, False)
+    settings = _settings.read_settings(
+        window, causal, scale, layout, softcap, 0.0, deterministic, backend, return_lse, False
+    )
     tensors = {"q": q, "k": k, "v": v} | ({} if sinks is None else {"sinks": sinks})
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name} must be a torch tensor, got {show(tensor)}")
+            raise TypeError(f"{name} must be a torch tensor, got {_settings.show(tensor)}")
         if name != "sinks" and tensor.ndim < 4:
             raise ValueError(f"{name} must have batch, sequence, head and channel axes, got {tuple(tensor.shape)}")
     if torch.is_grad_enabled():
-        check_differentiable({"alibi_slopes": alibi_slopes}, settings)
-    autocast(tensors)
+        _torch_autograd.check_differentiable({"alibi_slopes": alibi_slopes}, settings)
+    _torch.autocast(tensors)
 
     axis, ring = -3 if layout == "bshd" else -2, _Ring.of(group, zigzag)
     positional = settings.window != (None, None) or alibi_slopes is not None
@@ -117,7 +116,7 @@ class _Ring(NamedTuple):
     @classmethod
     def of(cls, group: Any, zigzag: bool) -> "_Ring":
         if not isinstance(zigzag, bool):
-            raise TypeError(f"zigzag must be True or False, got {show(zigzag)}")
+            raise TypeError(f"zigzag must be True or False, got {_settings.show(zigzag)}")
         if (rank := dist.get_rank(group)) < 0:
             raise ValueError(f"group must contain the calling rank, {dist.get_rank()}")
         return cls(dist.group.WORLD if group is None else group, rank, dist.get_world_size(group), zigzag)
@@ -218,9 +217,10 @@ class _RingAttention(torch.autograd.Function):
         for source, (keys, values) in plan.ring.circulate(k, v):
             for block in plan.blocks(source, q.shape[plan.axis]):
                 inputs = rows(q, block.queries), rows(keys, block.keys), rows(values, block.keys)
-                part = attention(*inputs, return_lse=True, **plan.arguments(block, sinks))
+                part = _api.attention(*inputs, return_lse=True, **plan.arguments(block, sinks))
                 so_far = rows(out, block.queries), lse[..., block.queries]
-                for total, merged in zip(so_far, merge(*zip(so_far, part, strict=True), **merging), strict=True):
+                both = _cache_api.merge(*zip(so_far, part, strict=True), **merging)
+                for total, merged in zip(so_far, both, strict=True):
                     total.copy_(merged)
         out, ctx.plan = out.to(q.dtype), plan
         ctx.save_for_backward(q, k, v, sinks, out, lse)
@@ -244,7 +244,7 @@ def _gradients(plan: _Plan, dout: Any, dlse: Any, q: Any, k: Any, v: Any, sinks:
         for block in plan.blocks(source, q.shape[plan.axis]):
             i, j = block.queries, block.keys
             inputs = rows(dout, i), rows(q, i), rows(keys, j), rows(values, j), rows(out, i), lse[..., i]
-            share = attention_backward(*inputs, dlse=dlse[..., i], **plan.arguments(block, sinks))
+            share = _api.attention_backward(*inputs, dlse=dlse[..., i], **plan.arguments(block, sinks))
             rows(dq, i).add_(share.dq)
             if dsinks is not None and block.is_diagonal:
                 dsinks += share.dsinks

@@ -6,9 +6,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 import cuflash
-from cuflash.compat import _layer_mask
-from cuflash.compat._decodable import MOST_QUERIES, decodable
-from cuflash.compat._layer_mask import LayerMask, Options
+from cuflash.compat import _decodable, _layer_mask
 
 __all__ = ["register"]
 
@@ -30,7 +28,7 @@ def _attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: LayerMask | torch.Tensor | None,
+    attention_mask: _layer_mask.LayerMask | torch.Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -49,18 +47,18 @@ def _attend(
     for name in _REFUSED:
         if name in others and others[name] is not None and others[name] is not False:
             raise ValueError(f'cuflash cannot honour {name}; load the model with attn_implementation="eager"')
-    if isinstance(attention_mask, LayerMask):
+    if isinstance(attention_mask, _layer_mask.LayerMask):
         mask = attention_mask
     elif attention_mask is None:
         is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         mask = _unmasked(query.shape[2], key.shape[2], is_causal, sliding_window)
     elif attention_mask.ndim == 4:
-        mask = LayerMask({"mask" if attention_mask.dtype == torch.bool else "bias": attention_mask}, None)
+        mask = _layer_mask.LayerMask({"mask" if attention_mask.dtype == torch.bool else "bias": attention_mask}, None)
     else:
         raise ValueError(f"attention_mask must have 4 axes when it reaches a layer, got {tuple(attention_mask.shape)}")
 
     is_plain = position_bias is None and cu_seq_lens_q is None
-    if mask.decode is not None and is_plain and not dropout and decodable(query, key, value, s_aux):
+    if mask.decode is not None and is_plain and not dropout and _decodable.decodable(query, key, value, s_aux):
         out = cuflash.decode(
             query, key, value, scale=scaling, layout="bhsd", softcap=softcap, sinks=s_aux, **mask.decode
         )
@@ -76,17 +74,21 @@ def _attend(
     return cuflash.attention(q, k, v, scale=scaling, softcap=softcap, sinks=s_aux, dropout=dropout, **options), None
 
 
-def _unmasked(queries: int, keys: int, is_causal: bool, sliding_window: int | None) -> LayerMask:
+def _unmasked(queries: int, keys: int, is_causal: bool, sliding_window: int | None) -> _layer_mask.LayerMask:
     """For a model that builds no mask."""
-    options: Options = {"causal": is_causal}
+    options: _layer_mask.Options = {"causal": is_causal}
     if sliding_window is not None:
         options["window"] = sliding_window - 1, sliding_window - 1
-    return LayerMask(options, options if queries <= MOST_QUERIES and queries < keys else None)
+    return _layer_mask.LayerMask(options, options if queries <= _decodable.MOST_QUERIES and queries < keys else None)
 
 
 def _within_sequences(
-    options: Options, query: torch.Tensor, key: torch.Tensor, q_offsets: torch.Tensor, k_offsets: torch.Tensor | None
-) -> Options:
+    options: _layer_mask.Options,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    q_offsets: torch.Tensor,
+    k_offsets: torch.Tensor | None,
+) -> _layer_mask.Options:
     """Narrows the key range to each query's own sequence. The offsets count through the flattened batch."""
     batch, _, length, _ = query.shape
     if key.shape[2] != length:
