@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from numpy import ndarray
+
 from cuflash._api import Small, Window, add_key_range
 from cuflash._arrays import framework_of
 from cuflash._settings import pair, read_settings, show
+from cuflash._values import widen_integers
 
 
 def decode(
@@ -97,6 +100,8 @@ def decode(
         _add_encoding(arrays, rotary, positions, k_scale, v_scale)
     if out is not None:
         arrays["out"] = out
+    if type(q) is ndarray:
+        widen_integers(arrays)
     results = framework_of(q).call(arrays, settings)
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
@@ -151,6 +156,8 @@ def append(
         arrays["cu_seqlens"] = cu_seqlens
     if not (rotary is positions is k_scale is v_scale is None):
         _add_encoding(arrays, rotary, positions, k_scale, v_scale)
+    if type(k_cache) is ndarray:
+        widen_integers(arrays)
     results = framework_of(k_cache, "k_cache").call(arrays, settings)
     return results["k_cache"], results["v_cache"]
 

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from cuflash._cpu.blocks import FAR
 from cuflash._cpu.cache import Tokens, capacity, new_tokens
-from cuflash._problem import Append, Decode, Merge
+from cuflash._problem import Append, Decode, Merge, Problem
 from cuflash._settings import show
 from cuflash._validate import Validated
+from cuflash._validate.common import divides
 from cuflash._values import LENGTHS
 
 Values = Mapping[str, NDArray[Any]]
@@ -66,9 +67,20 @@ def _check_lengths(name: str, entries: list[int], validated: Validated) -> None:
         limit, what = problem.kv_length, "the cache's capacity" if name == "cache_lens" else "k's length"
     if entries and not 0 <= min(entries) <= max(entries) <= limit:
         wrong = min(entries) if min(entries) < 0 else max(entries)
-        raise ValueError(f"{name} must lie between 0 and {what}, {limit}; got {wrong}")
+        raise ValueError(
+            f"{name} must lie between 0 and {what}, {limit}; got {wrong}{_layout_hint(name, entries, validated)}"
+        )
     if name.startswith("cu_") and entries != sorted(entries):
         raise ValueError(f"{name} must hold offsets that never decrease, such as [0, 3, 8]; got {show(entries)}")
+
+
+def _layout_hint(name: str, lengths: list[int], validated: Validated) -> str:
+    """In the other layout, the heads are the sequence."""
+    problem = validated.problem
+    if type(problem) is not Problem or not problem.batch_shape or not divides(problem.kv_length, problem.q_length):
+        return ""
+    fits = min(lengths) >= 0 and max(lengths) <= (problem.q_heads if name == "q_lens" else problem.kv_heads)
+    return f'. The shapes would fit layout="{"bshd" if validated.swapped else "bhsd"}"' if fits else ""
 
 
 def _check_positions(problem: Decode | Append, arrays: Values, tokens: Tokens) -> None:

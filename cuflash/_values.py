@@ -3,6 +3,7 @@
 import functools
 import numbers
 import os
+import re
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuflash._problem import ITEM_BYTES, ArraySpec
-from cuflash._settings import show
+from cuflash._settings import show, torch_is_compiling
 from cuflash._validate import label
 
 LENGTHS = ("q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", "cache_lens", "start", "cu_seqlens")
@@ -47,6 +48,36 @@ def host_values(name: str, value: Any) -> NDArray[Any]:
     if kind == "u" and name != "seed":
         array = np.asarray(np.minimum(array, np.uint64(2**63 - 1)))
     return array.astype(dtype, order="C")
+
+
+def widen_integers(arrays: dict[str, Any]) -> None:
+    """Beside a NumPy q, a NumPy option passes for an array on its device, which has to be int32 or int64."""
+    for name, value in arrays.items():
+        is_index = type(value) is np.ndarray and SMALL_OPTIONS.get(name) == "int64"
+        if is_index and (value.dtype.kind == "u" or (value.dtype.kind == "i" and value.itemsize < 4)):
+            arrays[name] = host_values(name, value)
+
+
+def check_unused_seed(seed: Any) -> None:
+    """Without dropout the seed goes no further, so its type is checked here."""
+    if type(seed) is int or torch_is_compiling():
+        return
+    if not (hasattr(seed, "dtype") or hasattr(seed, "__dlpack__")):
+        host_values("seed", seed)
+    elif hasattr(seed, "dtype") and not re.search("int|key", str(seed.dtype)):
+        raise TypeError(f"seed must be an int, an integer array or a JAX key, got dtype {seed.dtype}")
+
+
+def known_alike(q_offsets: Any, k_offsets: Any) -> bool:
+    """Whether each packed sequence has as many queries as keys, as far as that shows without reading a device."""
+    if q_offsets is k_offsets:
+        return True
+    if isinstance(q_offsets, (list, tuple)) and isinstance(k_offsets, (list, tuple)) and torch_is_compiling():
+        return list(q_offsets) == list(k_offsets)
+    if not all(isinstance(offsets, (list, tuple, range, np.ndarray)) for offsets in (q_offsets, k_offsets)):
+        return False
+    q_edges, k_edges = host_values("cu_seqlens_q", q_offsets), host_values("cu_seqlens_k", k_offsets)
+    return np.array_equal(np.diff(q_edges.ravel()), np.diff(k_edges.ravel()))
 
 
 def checks_device_values() -> bool:

@@ -1,5 +1,6 @@
 """Bad arguments get an error that names the cause, and untidy ones work like the clean ones."""
 
+import importlib
 import re
 from fractions import Fraction
 
@@ -17,6 +18,7 @@ def zeros(*shape, dtype=np.float32):
 
 Q, K = zeros(2, 5, 4, 8), zeros(2, 7, 2, 8)
 PACKED = {"q": zeros(9, 2, 8), "k": zeros(9, 2, 8), "v": zeros(9, 2, 8), "cu_seqlens_q": [0, 4, 9]}
+HEADS_FIRST = dict.fromkeys("qkv", zeros(2, 4, 6, 8))
 
 FORWARD = [
     (TypeError, "q must be a CuPy, NumPy, torch, JAX or other DLPack array, got [1.0]", {"q": [1.0]}),
@@ -36,6 +38,10 @@ FORWARD = [
     (ValueError, "q's 3 heads must be a multiple of k's 2", {"q": Q[:, :, :3]}),
     (ValueError, "multiple of k's 0", dict.fromkeys("kv", K[:, :, :0])),
     (ValueError, 'would fit layout="bshd"', {"layout": "bhsd", "q": zeros(2, 5, 4, 8)}),
+    (ValueError, 'got shape (6, 6). The shapes would fit layout="bhsd"', {**HEADS_FIRST, "mask": np.tri(6) > 0}),
+    (ValueError, '(2, 4, 6, 6). The shapes would fit layout="bhsd"', {**HEADS_FIRST, "bias": zeros(2, 4, 6, 6)}),
+    (ValueError, 'got shape (4,). The shapes would fit layout="bhsd"', {**HEADS_FIRST, "alibi_slopes": zeros(4)}),
+    (ValueError, 'length, 4; got 6. The shapes would fit layout="bhsd"', {**HEADS_FIRST, "kv_lens": [6, 3]}),
     (ValueError, "layout must be one of 'bshd', 'bhsd', got 'BSHD'", {"layout": "BSHD"}),
     (TypeError, "backend must be one of 'auto', 'hopper', 'portable', 'cpu', got None", {"backend": None}),
     (TypeError, "causal must be True or False, got 'yes'", {"causal": "yes"}),
@@ -51,6 +57,8 @@ FORWARD = [
     (ValueError, "dropout must be at least 0 and below 1, got 1", {"dropout": 1, "seed": 0}),
     (ValueError, "dropout=0.1 needs a seed", {"dropout": 0.1}),
     (TypeError, "seed must hold integers of at most 64 bits, got 1.5", {"dropout": 0.1, "seed": 1.5}),
+    (TypeError, "seed must hold integers of at most 64 bits, got 'abc'", {"seed": "abc"}),
+    (TypeError, "seed must be an int, an integer array or a JAX key, got dtype float32", {"seed": zeros(1)}),
     (ValueError, "seed must have one element; got shape (2,)", {"dropout": 0.1, "seed": [1, 2]}),
     (TypeError, "window must be a pair (left, right), got 4", {"window": 4}),
     (ValueError, "window must be a pair (left, right), got 3 items", {"window": (1, 2, 3)}),
@@ -58,6 +66,7 @@ FORWARD = [
     (TypeError, "window's left side must be an int or None, got 1.0", {"window": (1.0, 0)}),
     (ValueError, "need q_offset", {"causal": True, "kv_lens": [7, 3]}),
     (ValueError, "need q_offset", {"alibi_slopes": [1, 2, 3, 4], "q_lens": [5, 3]}),
+    (ValueError, "keys may differ", {**PACKED, "cu_seqlens_k": [0, 6, 9], "kv_lens": [3, 2], "causal": True}),
     (ValueError, "q_offset must have one value, or one per sequence: shape (2,); got shape (1,)", {"q_offset": [1]}),
     (TypeError, "q_offset must hold integers of at most 64 bits", {"q_offset": 2**70}),
     (TypeError, "q_lens must hold integers", {"q_lens": [True, False]}),
@@ -73,6 +82,7 @@ FORWARD = [
     (ValueError, "(2, 4, 5, 7), where any axis may be 1; got shape (2, 5, 7)", {"mask": zeros(2, 5, 7, dtype=bool)}),
     (ValueError, "bias must have shape (Lq, Lk) = (5, 7)", {"bias": zeros(7, 5)}),
     (ValueError, "alibi_slopes must have shape (Hq,) = (4,) or (..., Hq) = (2, 4)", {"alibi_slopes": [1, 2]}),
+    (ValueError, "(..., Hq) = (2, 4); got shape ()", {"alibi_slopes": 0.5}),
     (ValueError, "sinks must have shape (Hq,) = (4,); got shape (2, 4)", {"sinks": zeros(2, 4)}),
     (TypeError, "sinks must hold real numbers, got 'none'", {"sinks": "none"}),
     (ValueError, "must be packed as (total, heads, channels)", {"cu_seqlens_q": [0, 5]}),
@@ -159,6 +169,8 @@ def test_devices_cannot_be_mixed():
         ({"window": [np.int64(2), None]}, {"window": (2, None)}),
         ({"causal": True, "window": (2, 5)}, {"window": (2, 0)}),
         ({"kv_lens": (np.int16(3), np.uint8(3))}, {"kv_lens": 3}),
+        ({"kv_lens": np.array([3, 7], np.int16), "q_lens": np.array(4, np.uint64)}, {"kv_lens": [3, 7], "q_lens": 4}),
+        ({"dropout": 0.5, "seed": np.array([3], np.int8)}, {"dropout": 0.5, "seed": 3}),
         ({"key_range": [np.uint64(2), None]}, {"key_range": (np.full((2, 5), 2), 7)}),
         ({"mask": np.tri(5, 7, dtype=np.int64) * 256}, {"causal": True, "q_offset": 0}),
         ({"dropout": 0.5, "seed": 2**64 + 2**63}, {"dropout": 0.5, "seed": np.array([2**63], np.uint64)}),
@@ -169,6 +181,36 @@ def test_devices_cannot_be_mixed():
 def test_untidy_arguments_work_like_clean_ones(untidy, clean):
     arrays = dict(zip("qkv", normal(Q.shape, K.shape, K.shape, dtype=np.float64), strict=True))
     np.testing.assert_allclose(attend(**arrays, **untidy), attend(**arrays, **clean), atol=1e-14)
+
+
+@pytest.mark.parametrize("options", [{"mask": np.tri(7) > 0}, {"kv_lens": [7, 3]}], ids=["mask", "kv_lens"])
+def test_the_other_layout_is_suggested_only_if_it_fits(options):
+    with pytest.raises(ValueError, match=next(iter(options))) as caught:
+        attend(**HEADS_FIRST, **options)
+    assert "layout" not in str(caught.value)
+
+
+@pytest.mark.parametrize("kind", ["numpy-cpu", "torch-cpu", "jax-cpu"])
+def test_packed_sequences_with_as_many_queries_as_keys_need_no_offset(kind):
+    q, k = (convert(kind, x) for x in normal((9, 2, 8), (12, 2, 8), dtype=np.float32))
+    edges, options = [0, 4, 9], {"q": q, "k": k, "v": k, "kv_lens": [3, 2], "causal": True}
+    expected, shared = attend(**options, cu_seqlens_q=edges, q_offset=0), convert(kind, np.array(edges, np.int32))
+    for q_edges, k_edges in [(shared, None), (shared, shared), (edges, list(edges)), (np.array(edges), edges)]:
+        np.testing.assert_array_equal(attend(**options, cu_seqlens_q=q_edges, cu_seqlens_k=k_edges), expected)
+
+
+def test_a_cache_takes_numpy_integers_of_any_width():
+    (k,), cache = normal(K.shape, dtype=np.float32), zeros(2, *K.shape)
+    cuflash.append(*cache, k, k, np.zeros(2, np.uint8))
+    np.testing.assert_array_equal(cuflash.decode(k, *cache, np.array([7, 7], np.int16)), cuflash.decode(k, k, k))
+
+
+@pytest.mark.parametrize("name", ["distributed", "compat.torch", "compat.flash_attn"])
+def test_public_modules_offer_no_internal_names(name):
+    pytest.importorskip("torch")
+    module = importlib.import_module(f"cuflash.{name}")
+    names = {name for name in vars(module) if not name.startswith("_")} - set(module.__all__)
+    assert not [x for x in names if x.isupper() or getattr(vars(module)[x], "__module__", "").startswith("cuflash")]
 
 
 def test_out_may_be_interleaved_with_the_inputs():

@@ -19,6 +19,24 @@ from cuflash._validate.common import (
 
 
 def validate(given: Specs, settings: Settings, mirror_strides: bool) -> Validated:
+    try:
+        return _validate(given, settings, mirror_strides)
+    except ValueError as error:
+        other = "bhsd" if settings.layout == "bshd" else "bshd"
+        if not _is_valid(given, settings._replace(layout=other)):
+            raise
+        raise ValueError(f'{error}. The shapes would fit layout="{other}"') from None
+
+
+def _is_valid(given: Specs, settings: Settings) -> bool:
+    try:
+        _validate(given, settings, mirror_strides=False)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _validate(given: Specs, settings: Settings, mirror_strides: bool) -> Validated:
     check_dtypes(given)
     q, k, v = (given[name].dtype for name in ("q", "k", "v"))
     if not q == k == v:
@@ -26,7 +44,7 @@ def validate(given: Specs, settings: Settings, mirror_strides: bool) -> Validate
     _check_ranks(given)
     heads_first = settings.layout == "bhsd" and len(given["q"].shape) > 3
     arrays = {name: canonical_tensor(given[name], heads_first) for name in ("q", "k", "v")}
-    _check_tensors(given, arrays, settings.layout)
+    _check_tensors(given, arrays)
     if "cu_seqlens_q" in given:
         _check_packing(given)
         arrays.update(cu_seqlens_q=given["cu_seqlens_q"], cu_seqlens_k=given["cu_seqlens_k"])
@@ -67,7 +85,7 @@ def _check_ranks(given: Specs) -> None:
         )
 
 
-def _check_tensors(given: Specs, arrays: Specs, layout: str) -> None:
+def _check_tensors(given: Specs, arrays: Specs) -> None:
     q, k, v = (arrays[name].shape for name in ("q", "k", "v"))
     if not q[:-3] == k[:-3] == v[:-3]:
         raise ValueError(f"q, k and v must have the same batch axes; {_shapes(given)}")
@@ -78,9 +96,7 @@ def _check_tensors(given: Specs, arrays: Specs, layout: str) -> None:
     for name in ("q", "v"):
         check_head_size(name, given[name])
     if not divides(k[-2], q[-2]):
-        other = "bhsd" if layout == "bshd" else "bshd"
-        hint = f'. The shapes would fit layout="{other}"' if len(q) > 3 and divides(k[-3], q[-3]) else ""
-        raise ValueError(f"q's {q[-2]} heads must be a multiple of k's {k[-2]}; {_shapes(given)}{hint}")
+        raise ValueError(f"q's {q[-2]} heads must be a multiple of k's {k[-2]}; {_shapes(given)}")
 
 
 def _check_packing(given: Specs) -> None:
@@ -96,7 +112,8 @@ def _check_packing(given: Specs) -> None:
 def _check_combination(given: Specs, settings: Settings, sizes: Problem) -> None:
     positional = settings.window != (None, None) or "alibi_slopes" in given
     padded = "q_lens" in given or "kv_lens" in given
-    if positional and padded and sizes.q_length != sizes.kv_length and "q_offset" not in given:
+    # Packed sequences have lengths of their own, which shapes do not tell: `_api` checks those.
+    if positional and padded and not sizes.packed and sizes.q_length != sizes.kv_length and "q_offset" not in given:
         raise ValueError(
             f"with q_lens or kv_lens, {sizes.q_length} queries on {sizes.kv_length} keys have no obvious alignment, so "
             "causal, window and alibi_slopes need q_offset: 0 aligns the first ones, kv_lens - q_lens the last ones"
