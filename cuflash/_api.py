@@ -8,7 +8,7 @@ from numpy import ndarray
 from cuflash._arrays import framework_of
 from cuflash._gradients import Gradients
 from cuflash._settings import Settings, pair, read_settings
-from cuflash._values import check_unused_seed, known_alike, widen_integers
+from cuflash._values import check_unused_seed, widen_integers
 
 Small: TypeAlias = Any  # a number, a list, a host array, or an array on q's device
 Window: TypeAlias = Sequence[int | None]
@@ -113,8 +113,6 @@ def attention(
     arrays = {"q": q, "k": k, "v": v}
     if not (q_offset is q_lens is kv_lens is key_range is mask is cu_seqlens_q is cu_seqlens_k is None):
         _add_visibility(arrays, q_offset, q_lens, kv_lens, key_range, mask, cu_seqlens_q, cu_seqlens_k)
-        if cu_seqlens_k is not None:
-            _check_packed_alignment(arrays, settings, alibi_slopes)
     if not (bias is alibi_slopes is sinks is seed is None):
         _add_weighting(arrays, bias, alibi_slopes, sinks, seed, settings)
     if out is not None:
@@ -179,8 +177,6 @@ def attention_backward(
     settings = read_settings(window, causal, scale, layout, softcap, dropout, deterministic, backend, False, bias_grad)
     arrays = {"q": q, "k": k, "v": v}
     _add_visibility(arrays, q_offset, q_lens, kv_lens, key_range, mask, cu_seqlens_q, cu_seqlens_k)
-    if cu_seqlens_k is not None:
-        _check_packed_alignment(arrays, settings, alibi_slopes)
     _add_weighting(arrays, bias, alibi_slopes, sinks, seed, settings)
     arrays.update(out=out, lse=lse, dout=dout)
     if dlse is not None:
@@ -215,18 +211,6 @@ def _add_visibility(
         arrays["cu_seqlens_k"] = cu_seqlens_k
     if type(arrays["q"]) is ndarray:
         widen_integers(arrays)
-
-
-def _check_packed_alignment(arrays: dict[str, Any], settings: Settings, alibi_slopes: Small) -> None:
-    if not ("q_lens" in arrays or "kv_lens" in arrays) or "q_offset" in arrays or "cu_seqlens_q" not in arrays:
-        return
-    positional = settings.window != (None, None) or alibi_slopes is not None
-    if positional and not known_alike(arrays["cu_seqlens_q"], arrays["cu_seqlens_k"]):
-        raise ValueError(
-            "with q_lens or kv_lens, packed sequences whose numbers of queries and keys may differ have no obvious "
-            "alignment, so causal, window and alibi_slopes need q_offset: 0 aligns the first ones, kv_lens - q_lens "
-            "the last ones. If cu_seqlens_k equals cu_seqlens_q, leave it out"
-        )
 
 
 def add_key_range(arrays: dict[str, Any], key_range: Sequence[Small]) -> None:

@@ -68,18 +68,6 @@ def check_unused_seed(seed: Any) -> None:
         raise TypeError(f"seed must be an int, an integer array or a JAX key, got dtype {seed.dtype}")
 
 
-def known_alike(q_offsets: Any, k_offsets: Any) -> bool:
-    """Whether each packed sequence has as many queries as keys, as far as that shows without reading a device."""
-    if q_offsets is k_offsets:
-        return True
-    if isinstance(q_offsets, (list, tuple)) and isinstance(k_offsets, (list, tuple)) and torch_is_compiling():
-        return list(q_offsets) == list(k_offsets)
-    if not all(isinstance(offsets, (list, tuple, range, np.ndarray)) for offsets in (q_offsets, k_offsets)):
-        return False
-    q_edges, k_edges = host_values("cu_seqlens_q", q_offsets), host_values("cu_seqlens_k", k_offsets)
-    return np.array_equal(np.diff(q_edges.ravel()), np.diff(k_edges.ravel()))
-
-
 def checks_device_values() -> bool:
     # Every step of generation asks, and `os.environ.get` raises and catches two exceptions when the name is unset.
     return _CHECK_KEY in _ENVIRONMENT._data and os.environ["CUFLASH_CHECK"] not in ("", "0")

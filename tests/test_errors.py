@@ -66,7 +66,6 @@ FORWARD = [
     (TypeError, "window's left side must be an int or None, got 1.0", {"window": (1.0, 0)}),
     (ValueError, "need q_offset", {"causal": True, "kv_lens": [7, 3]}),
     (ValueError, "need q_offset", {"alibi_slopes": [1, 2, 3, 4], "q_lens": [5, 3]}),
-    (ValueError, "keys may differ", {**PACKED, "cu_seqlens_k": [0, 6, 9], "kv_lens": [3, 2], "causal": True}),
     (ValueError, "q_offset must have one value, or one per sequence: shape (2,); got shape (1,)", {"q_offset": [1]}),
     (TypeError, "q_offset must hold integers of at most 64 bits", {"q_offset": 2**70}),
     (TypeError, "q_lens must hold integers", {"q_lens": [True, False]}),
@@ -82,7 +81,6 @@ FORWARD = [
     (ValueError, "(2, 4, 5, 7), where any axis may be 1; got shape (2, 5, 7)", {"mask": zeros(2, 5, 7, dtype=bool)}),
     (ValueError, "bias must have shape (Lq, Lk) = (5, 7)", {"bias": zeros(7, 5)}),
     (ValueError, "alibi_slopes must have shape (Hq,) = (4,) or (..., Hq) = (2, 4)", {"alibi_slopes": [1, 2]}),
-    (ValueError, "(..., Hq) = (2, 4); got shape ()", {"alibi_slopes": 0.5}),
     (ValueError, "sinks must have shape (Hq,) = (4,); got shape (2, 4)", {"sinks": zeros(2, 4)}),
     (TypeError, "sinks must hold real numbers, got 'none'", {"sinks": "none"}),
     (ValueError, "must be packed as (total, heads, channels)", {"cu_seqlens_q": [0, 5]}),
@@ -167,6 +165,7 @@ def test_devices_cannot_be_mixed():
         ({"causal": np.True_, "scale": np.float32(0.5)}, {"causal": True, "scale": 0.5}),
         ({"softcap": ml_dtypes.bfloat16(2)}, {"softcap": 2.0}),
         ({"window": [np.int64(2), None]}, {"window": (2, None)}),
+        ({"alibi_slopes": 0.5}, {"alibi_slopes": [0.5] * 4}),
         ({"causal": True, "window": (2, 5)}, {"window": (2, 0)}),
         ({"kv_lens": (np.int16(3), np.uint8(3))}, {"kv_lens": 3}),
         ({"kv_lens": np.array([3, 7], np.int16), "q_lens": np.array(4, np.uint64)}, {"kv_lens": [3, 7], "q_lens": 4}),
@@ -188,15 +187,6 @@ def test_the_other_layout_is_suggested_only_if_it_fits(options):
     with pytest.raises(ValueError, match=next(iter(options))) as caught:
         attend(**HEADS_FIRST, **options)
     assert "layout" not in str(caught.value)
-
-
-@pytest.mark.parametrize("kind", ["numpy-cpu", "torch-cpu", "jax-cpu"])
-def test_packed_sequences_with_as_many_queries_as_keys_need_no_offset(kind):
-    q, k = (convert(kind, x) for x in normal((9, 2, 8), (12, 2, 8), dtype=np.float32))
-    edges, options = [0, 4, 9], {"q": q, "k": k, "v": k, "kv_lens": [3, 2], "causal": True}
-    expected, shared = attend(**options, cu_seqlens_q=edges, q_offset=0), convert(kind, np.array(edges, np.int32))
-    for q_edges, k_edges in [(shared, None), (shared, shared), (edges, list(edges)), (np.array(edges), edges)]:
-        np.testing.assert_array_equal(attend(**options, cu_seqlens_q=q_edges, cu_seqlens_k=k_edges), expected)
 
 
 def test_a_cache_takes_numpy_integers_of_any_width():

@@ -112,8 +112,7 @@ def _check_packing(given: Specs) -> None:
 def _check_combination(given: Specs, settings: Settings, sizes: Problem) -> None:
     positional = settings.window != (None, None) or "alibi_slopes" in given
     padded = "q_lens" in given or "kv_lens" in given
-    # Packed sequences have lengths of their own, which shapes do not tell: `_api` checks those.
-    if positional and padded and not sizes.packed and sizes.q_length != sizes.kv_length and "q_offset" not in given:
+    if positional and padded and sizes.q_length != sizes.kv_length and "q_offset" not in given:
         raise ValueError(
             f"with q_lens or kv_lens, {sizes.q_length} queries on {sizes.kv_length} keys have no obvious alignment, so "
             "causal, window and alibi_slopes need q_offset: 0 aligns the first ones, kv_lens - q_lens the last ones"

@@ -129,7 +129,7 @@ def canonical_option(name: str, spec: ArraySpec, sizes: Problem) -> ArraySpec:
         expected = f"one value, or one per sequence: shape {full}"
     elif name == "alibi_slopes":
         full = (*sequences, heads)
-        fits = (shape or (1,)) == (heads,) or (broadcasts(shape, full) and shape[-1] == heads)
+        fits = shape in ((), (heads,)) or (broadcasts(shape, full) and shape[-1] == heads)
         expected = f"shape (Hq,) = {(heads,)} or (..., Hq) = {full}"
     elif name in ("sinks", "dsinks"):
         full = (heads,)
