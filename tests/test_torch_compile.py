@@ -250,6 +250,24 @@ def test_generation_under_inductor_with_cuda_graphs(device):
     assert device == "cpu" or torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skipped
 
 
+def test_inductor_appends_to_views_whose_offset_depends_on_a_dynamic_size():
+    def step(caches, k, v, start):
+        cuflash.append(caches[1], caches[2], k, v, start)
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    for batch in (4, 5):
+        caches, rest = torch.randn(3, batch, 6, 2, 8), (*torch.randn(2, batch, 1, 2, 8), torch.full((batch,), 3))
+        expected = caches.clone()
+        step(expected, *rest)
+        compiled(caches, *rest)
+        assert torch.equal(caches, expected)
+
+
+def test_importing_the_stand_in_registers_the_operators():
+    code = "import torch, cuflash.compat.torch; print(torch.ops.cuflash.decode)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "cuflash.decode\n"
+
+
 @pytest.mark.parametrize("variant", [ALL_PAGED, FP8_CACHE])
 @pytest.mark.parametrize("on_host", [False, True], ids=["arrays", "lists"])
 def test_the_options_of_the_cache(variant, on_host):

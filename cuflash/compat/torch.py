@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 import cuflash
+from cuflash._arrays import _torch_ops  # noqa: F401 (so that a saved torch.export program can be loaded)
 from cuflash.compat import _decodable
 
 __all__ = ["scaled_dot_product_attention"]
