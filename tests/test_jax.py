@@ -237,3 +237,11 @@ cuflash.attention(*jax.numpy.ones((3, 2, 4)))
 """
     ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert "ImportError: cuflash needs JAX 0.6.2 or newer" in ended.stderr
+
+
+def test_a_jitted_function_may_return_the_gradients_whole():
+    q, k, v = small()
+    backward = functools.partial(cuflash.attention_backward, q, q, k, v, *cuflash.attention(q, k, v, return_lse=True))
+    found = jax.jit(backward)()
+    assert isinstance(found, cuflash.Gradients)
+    assert_identical(tuple(found), tuple(backward()))

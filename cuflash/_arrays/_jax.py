@@ -13,6 +13,7 @@ from cuflash import _checks, _values
 from cuflash._arrays import Arrays, _xla, foreign_option
 from cuflash._arrays._merge_gradient import merge_gradients
 from cuflash._arrays._xla_callback import validate_operands, validate_shapes
+from cuflash._gradients import Gradients
 from cuflash._problem import Problem
 from cuflash._settings import Settings
 from cuflash._validate import Validated
@@ -20,6 +21,8 @@ from cuflash._validate.common import IN_LAYOUT
 
 # NumPy constants are how JAX programs usually hold these.
 _CONSTANTS = ("mask", "bias", "draft_mask", "cos", "sin")
+
+jax.tree_util.register_dataclass(Gradients)
 
 
 class JaxFramework:
