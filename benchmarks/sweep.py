@@ -8,13 +8,17 @@ A variant sets fields of the tuples in cuflash/_gpu/hopper_tiling.py or portable
 import argparse
 import ast
 import contextlib
-import multiprocessing
+import sys
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 from unittest import mock
 
-from cuflash import _call, _gpu, attention_backward
+import torch
+
+from benchmarks import cases, checked, entrants, timing
+from benchmarks.report import Report
+from cuflash import BackendError, _call, _gpu, attention_backward
+from cuflash._arrays import _torch_memory
 from cuflash._gpu import compiler, hopper_tiling, portable_tiling
 from cuflash._gpu.source import Program
 
@@ -31,29 +35,32 @@ def retiled(backend: str, stage: str, variant: str) -> Iterator[None]:
         chosen = choose(*arguments, **keywords)
         return chosen._replace(**changes) if stage == "fwd" else [one._replace(**changes) for one in chosen]
 
-    _call.prepare.cache_clear()
-    with mock.patch.object(module, name, changed):
-        yield
-    _call.prepare.cache_clear()
+    _forget_plans()
+    try:
+        with mock.patch.object(module, name, changed):
+            yield
+    finally:
+        _forget_plans()
 
 
-def main() -> None:
+def _forget_plans() -> None:
+    _call.prepare.cache_clear()
+    _torch_memory._shortcuts.cache_clear()
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("variants", nargs="+", metavar="FIELD=VALUE[,...]")
     parser.add_argument("--only", required=True, metavar="REGEX", help="the cases whose names match")
     parser.add_argument("--stage", choices=("fwd", "bwd"), default="fwd")
     parser.add_argument("--backend", choices=("hopper", "portable"), default="hopper")
     options = parser.parse_args()
-    sweep(options.only, options.backend, options.stage, ["default", *options.variants])
+    report = Report(torch.cuda.get_device_name())
+    sweep(report, options.only, options.backend, options.stage, ["default", *options.variants])
+    return 1 if report.failures else 0
 
 
-def sweep(only: str, backend: str, stage: str, variants: list[str]) -> None:
-    # Imported here, because the compiling processes import this module too, and torch takes seconds.
-    import torch
-
-    from benchmarks import cases, checked, entrants, timing
-    from benchmarks.report import Report
-
+def sweep(report: Report, only: str, backend: str, stage: str, variants: list[str]) -> None:
     def results(case: cases.Case, inputs: list[torch.Tensor]) -> timing.Call:
         *arrays, dout = inputs
         attend: Any = entrants.cuflash(case)
@@ -75,12 +82,9 @@ def sweep(only: str, backend: str, stage: str, variants: list[str]) -> None:
             for variant in variants:
                 with retiled(backend, stage, variant):
                     results(case, inputs)()
-    target = compiler.target(_gpu.device(0).architecture)
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for source in sources:
-            pool.submit(compiler.build_cached, source, target)  # one that fails is reported when it is used
+    with contextlib.suppress(BackendError):  # a variant that fails is reported when it is used
+        compiler.build_all(list(sources), compiler.target(_gpu.device(0).architecture))
 
-    report = Report(torch.cuda.get_device_name())
     columns = {variant: (f">{max(len(variant), 7)}", ".0f") for variant in variants}
     report.table("sweep", f"TFLOP/s, {stage}", {"case": ("<20", ""), **columns})
     for case in chosen:
@@ -99,4 +103,4 @@ def sweep(only: str, backend: str, stage: str, variants: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

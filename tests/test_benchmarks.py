@@ -21,6 +21,7 @@ from benchmarks import (
     memory,
     peers,
     standard,
+    sweep,
     timing,
     traffic,
 )
@@ -186,3 +187,15 @@ def test_llama_notices_a_wrong_mask(report, llama, monkeypatch):
 def test_a_second_process_compiles_nothing(report):
     first_call.run(report, "auto")
     assert [row["compiled"] > 0 for row in saved(report, "first_call")] == [True, True, False, False]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stage", ["fwd", "bwd"])
+def test_a_sweep_runs_the_kernels_of_each_variant(report, stage):
+    device, variants = cuflash._gpu.device(0), ["default", "outbox_columns=0"]
+    if device.architecture != 90:
+        pytest.skip("needs a Hopper card")
+    sweep.sweep(report, "gpt2", "hopper", stage, variants)
+    assert [list(row) for row in saved(report, "sweep")] == [["case", *variants]]
+    name = {"fwd": "forward_hopper", "bwd": "backward_hopper"}[stage]
+    assert any(name in program and "'outbox_columns': 0" in program for program in device._kernels)
