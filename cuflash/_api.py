@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from numpy import ndarray
-
 from cuflash._arrays import framework_of
 from cuflash._gradients import Gradients
 from cuflash._settings import Settings, pair, read_settings
-from cuflash._values import check_unused_seed, widen_integers
+from cuflash._values import check_unused_seed
 
 Small: TypeAlias = Any  # a number, a list, a host array, or an array on q's device
 Window: TypeAlias = Sequence[int | None]
@@ -209,8 +207,6 @@ def _add_visibility(
         arrays["cu_seqlens_q"] = arrays["cu_seqlens_k"] = cu_seqlens_q
     if cu_seqlens_k is not None:
         arrays["cu_seqlens_k"] = cu_seqlens_k
-    if type(arrays["q"]) is ndarray:
-        widen_integers(arrays)
 
 
 def add_key_range(arrays: dict[str, Any], key_range: Sequence[Small]) -> None:
@@ -230,11 +226,7 @@ def _add_weighting(
         arrays["alibi_slopes"] = alibi_slopes
     if sinks is not None:
         arrays["sinks"] = sinks
-    if seed is None:
-        return
-    if not settings.dropout:
+    if seed is not None and settings.dropout:
+        arrays["seed"] = seed
+    elif seed is not None:
         check_unused_seed(seed)
-        return
-    arrays["seed"] = seed
-    if type(arrays["q"]) is ndarray:
-        widen_integers(arrays)

@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from numpy import ndarray
-
 from cuflash._api import Small, Window, add_key_range
 from cuflash._arrays import framework_of
 from cuflash._settings import pair, read_settings, show
-from cuflash._values import widen_integers
 
 
 def decode(
@@ -100,8 +97,6 @@ def decode(
         _add_encoding(arrays, rotary, positions, k_scale, v_scale)
     if out is not None:
         arrays["out"] = out
-    if type(q) is ndarray:
-        widen_integers(arrays)
     results = framework_of(q).call(arrays, settings)
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
@@ -146,9 +141,7 @@ def append(
         >>> k = v = np.ones((2, 1, 4, 64), np.float16)
         >>> k_cache, v_cache = cuflash.append(k_cache, v_cache, k, v, [99, 6])
     """
-    settings = read_settings(
-        None, False, None, layout, None, 0.0, False, backend, False, False, "append", rotary_interleaved
-    )
+    settings = read_settings(operation="append", layout=layout, backend=backend, rotary_interleaved=rotary_interleaved)
     arrays = {"k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "start": start}
     if block_table is not None:
         arrays["block_table"] = block_table
@@ -156,8 +149,6 @@ def append(
         arrays["cu_seqlens"] = cu_seqlens
     if not (rotary is positions is k_scale is v_scale is None):
         _add_encoding(arrays, rotary, positions, k_scale, v_scale)
-    if type(k_cache) is ndarray:
-        widen_integers(arrays)
     results = framework_of(k_cache, "k_cache").call(arrays, settings)
     return results["k_cache"], results["v_cache"]
 
@@ -182,7 +173,7 @@ def merge(outs: Sequence[Any], lses: Sequence[Any], *, layout: str = "bshd", bac
         >>> parts = [cuflash.attention(q, k[:, s], v[:, s], return_lse=True) for s in (slice(50), slice(50, None))]
         >>> out, lse = cuflash.merge(*zip(*parts))
     """
-    settings = read_settings(None, False, None, layout, None, 0.0, False, backend, False, False, "merge")
+    settings = read_settings(operation="merge", layout=layout, backend=backend)
     for name, parts in (("outs", outs), ("lses", lses)):
         if not isinstance(parts, (list, tuple)):
             raise TypeError(f"{name} must be a list or tuple of arrays, got {show(parts)}")

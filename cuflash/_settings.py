@@ -34,16 +34,16 @@ class Settings(NamedTuple):
     batch_invariant: bool = False
 
 
-def read_settings(window: Any, *others: Any) -> Settings:
-    """`others` are the arguments of `_check` that follow the window's sides."""
+def read_settings(window: Any = None, *others: Any, **named: Any) -> Settings:
+    """Takes the arguments of `_check`, with a window for its sides. Those given by position are looked up faster."""
     arguments = ((None, None) if window is None else pair("window", window, "(left, right)")) + others
     if torch_is_compiling():
-        return _check(*map(untraced, arguments))
+        return _check(*map(untraced, arguments), **{name: untraced(value) for name, value in named.items()})
     try:
-        return _remembered(*arguments)
+        return _remembered(*arguments, **named)
     except (TypeError, ValueError):
         pass  # Perhaps only an unhashable value, which deserves a better message than the cache's.
-    return _check(*arguments)
+    return _check(*arguments, **named)
 
 
 def torch_is_compiling() -> bool:
@@ -84,15 +84,15 @@ def show(value: Any) -> str:
 def _check(
     left: Any,
     right: Any,
-    causal: Any,
-    scale: Any,
-    layout: Any,
-    softcap: Any,
-    dropout: Any,
-    deterministic: Any,
-    backend: Any,
-    return_lse: Any,
-    bias_grad: Any,
+    causal: Any = False,
+    scale: Any = None,
+    layout: Any = "bshd",
+    softcap: Any = None,
+    dropout: Any = 0.0,
+    deterministic: Any = False,
+    backend: Any = "auto",
+    return_lse: Any = False,
+    bias_grad: Any = False,
     operation: Any = "attention",
     rotary_interleaved: Any = False,
     num_splits: Any = None,

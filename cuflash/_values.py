@@ -50,14 +50,6 @@ def host_values(name: str, value: Any) -> NDArray[Any]:
     return array.astype(dtype, order="C")
 
 
-def widen_integers(arrays: dict[str, Any]) -> None:
-    """Beside a NumPy q, a NumPy option passes for an array on its device, which has to be int32 or int64."""
-    for name, value in arrays.items():
-        is_index = type(value) is np.ndarray and SMALL_OPTIONS.get(name) == "int64"
-        if is_index and (value.dtype.kind == "u" or (value.dtype.kind == "i" and value.itemsize < 4)):
-            arrays[name] = host_values(name, value)
-
-
 def check_unused_seed(seed: Any) -> None:
     """Without dropout the seed goes no further, so its type is checked here."""
     if type(seed) is int or torch_is_compiling():

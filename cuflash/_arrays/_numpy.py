@@ -7,15 +7,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cuflash._arrays import Arrays
 from cuflash._arrays._adapter import Adapter, Signature
 from cuflash._host import numpy_dtype
 from cuflash._problem import ArraySpec
+from cuflash._values import SMALL_OPTIONS, host_values
 
 
 class NumPyAdapter(Adapter):
     name = "NumPy"
     array_type: type = np.ndarray
     prefers_gpu = True
+
+    def adopt(self, arrays: Arrays) -> None:
+        """An option in NumPy is on the host, so its integers may have any width, though it is also on q's device."""
+        super().adopt(arrays)
+        for name, value in arrays.items():
+            kind = value.dtype.kind if SMALL_OPTIONS.get(name) == "int64" else None
+            if kind == "u" or (kind == "i" and value.itemsize < 4):
+                arrays[name] = host_values(name, value)
 
     def on_gpu(self, array: Any) -> bool:
         return False
