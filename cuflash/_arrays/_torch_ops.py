@@ -57,7 +57,6 @@ def can_unwrap(arrays: Arrays) -> bool:
     return any(type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for x in tensors)
 
 
-@torch.compiler.allow_in_graph
 def _with_known_offset(cache: Any) -> Any:
     """Inductor hands an operator a mutated view, such as `caches[layer]`, at offset 0 if its offset is a formula."""
     offset = cache.storage_offset()
@@ -166,6 +165,7 @@ def _register(operation: str, backward: Any = None) -> None:
         torch.library.register_autograd(name, backward, setup_context=functools.partial(_save, operation))
 
 
+torch.compiler.allow_in_graph(_with_known_offset)
 _register("attention", _differentiate_attention)
 _register("attention_backward", _torch_autograd.no_second_derivative)
 _register("merge", _differentiate_merge)
