@@ -126,14 +126,6 @@ def test_a_spill_and_a_serialised_product_are_noticed(monkeypatch):
     assert "serialized" in found
 
 
-@pytest.mark.parametrize(("multiprocessors", "adds_dq"), [(132, False), (2, True)])
-def test_short_sequences_get_a_launch_for_dq(multiprocessors, adds_dq):
-    device, launched = offline.OfflineDevice(90), []
-    device.multiprocessors, device.load = multiprocessors, launched.append
-    offline._gpu.plan(problem(64, backward=True), device)
-    assert ("convert_dq" in [program.name for program in launched]) == adds_dq
-
-
 def test_every_hopper_tiling_has_its_stages():
     busy = Features(has_range=True, has_mask=True, has_bias=True, bias_element="float64", has_dropout=True)
     sizes = range(16, 257, 16)

@@ -11,7 +11,7 @@ from cuflash._gpu.source import Constant, Program
 from cuflash._problem import Problem
 
 MAX_HEAD_SIZE = 256
-_SHORT_WORK = 860  # visible keys times head size, for each multiprocessor: where the two ways tie on an H100
+_SHORT_WORK = 650  # visible keys times head size, for each multiprocessor: near where the two ways tie on an H100
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -83,6 +83,8 @@ def _backward_ways(builder: Builder) -> list[list[hopper_tiling.Backward]]:
 def _is_short(builder: Builder) -> bool:
     """Whether a query sees so few keys that two more products cost less than zeroing and rounding its sums of dq."""
     problem, (left, right) = builder.problem, builder.problem.window
+    if builder.schedule(hopper_tiling.BACKWARD_ROWS).tickets < 2 * builder.device.multiprocessors:
+        return False  # The sums stay in L2, and two launches that barely fill the card would take turns.
     keys = problem.kv_length
     if problem.packed:  # The lengths are unknown here, and the long sequences have most of the queries.
         keys = min(keys, 2 * keys // max(problem.sequence_shape[0], 1))

@@ -52,7 +52,11 @@ def forward(head_size: int, value_size: int, features: Features, loads_rows: boo
     keys = _multiple_of_16(128, spare / per_key, room / (2 * key_bytes))
     shares = _share_out(_TILE_BYTES, q_bytes, keys * key_bytes, queries, value_size)
     if loads_rows and value_size <= 128:  # A second loading warpgroup takes its registers from the others.
-        return Forward(queries, keys, shares[0], 2, shares[2], 56, 200, warps_per_ring=2)
+        third = features.is_quantized and q_bytes + 3 * keys * key_bytes <= _TILE_BYTES  # widening takes longer yet
+        owned, _, outbox = _share_out(
+            _TILE_BYTES - third * keys * key_bytes, q_bytes, keys * key_bytes, queries, value_size
+        )
+        return Forward(queries, keys, owned, 2 + third, outbox, 56, 200, warps_per_ring=2 + third)
     if loads_rows and value_size <= 192:
         return Forward(queries, keys, *shares, 56, 224)
     registers = (32, 160) if three else (24, 240) if value_size > 192 and not _looks_up(features) else (40, 232)

@@ -172,7 +172,7 @@ def available():
         for number, size in OLDER_CARDS.items()
         if number < card.architecture and size <= card.shared_bytes
     ]
-    if card.architecture == 90:  # On a small card, small cases go the way of long sequences.
+    if card.architecture == 90:  # Small cases fill a small card, and so take either way of the backward pass.
         others.append(OtherCard("hopper_small", "hopper", PLAIN + WIDE_PLAIN, multiprocessors=2))
     return [*on_host, *(CuPyBackend(family, family) for family in families), *others]
 
