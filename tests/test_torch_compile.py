@@ -131,6 +131,9 @@ torch._dynamo.config.error_on_recompile = True
 q = torch.ones(1, 2, 1, 4)
 compiled = torch.compile(lambda q: cuflash.attention(q, q, q), fullgraph=True, backend="eager")
 assert compiled(q).equal(cuflash.attention(q, q, q)) and compiled(q).equal(q)
+k_cache, v_cache = torch.zeros(2, 1, 2, 1, 4)
+append = torch.compile(lambda: cuflash.append(k_cache, v_cache, q, q, 0), fullgraph=True, backend="eager")
+assert append()[0].equal(q) and append()[1].equal(q)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 
@@ -263,9 +266,9 @@ def test_inductor_appends_to_views_whose_offset_depends_on_a_dynamic_size():
         assert torch.equal(caches, expected)
 
 
-def test_importing_the_stand_in_registers_the_operators():
-    code = "import torch, cuflash.compat.torch; print(torch.ops.cuflash.decode)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "cuflash.decode\n"
+def test_importing_the_stand_in_registers_the_operators_and_loads_no_compiler():
+    code = "import sys, torch, cuflash.compat.torch; print(torch.ops.cuflash.decode, 'torch._dynamo' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "cuflash.decode False\n"
 
 
 @pytest.mark.parametrize("variant", [ALL_PAGED, FP8_CACHE])

@@ -37,8 +37,10 @@ def call(arrays: Arrays, settings: Settings) -> Arrays:
     if "dout" in tensors:
         return _backward(tensors, settings)
     if settings.operation == "append":
+        from cuflash._arrays._torch_views import with_known_offset
+
         caches = {name: tensors.pop(name) for name in CACHES}
-        torch.ops.cuflash.append.default(*map(_with_known_offset, caches.values()), *_flatten(tensors, settings))
+        torch.ops.cuflash.append.default(*map(with_known_offset, caches.values()), *_flatten(tensors, settings))
         return caches
     out = tensors.pop("out", None)
     # The backward pass needs lse, and whether there will be one is not always known yet.
@@ -55,13 +57,6 @@ def can_unwrap(arrays: Arrays) -> bool:
     if any(x.is_nested or x.layout != torch.strided or isinstance(x, distributed) for x in tensors):
         return False
     return any(type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for x in tensors)
-
-
-def _with_known_offset(cache: Any) -> Any:
-    """Inductor hands an operator a mutated view, such as `caches[layer]`, at offset 0 if its offset is a formula."""
-    offset = cache.storage_offset()
-    is_formula = isinstance(offset, torch.SymInt) and not offset.node.expr.is_Atom
-    return cache.as_strided(cache.shape, cache.stride(), int(offset)) if is_formula else cache
 
 
 def _backward(tensors: Arrays, settings: Settings) -> Arrays:
@@ -165,7 +160,6 @@ def _register(operation: str, backward: Any = None) -> None:
         torch.library.register_autograd(name, backward, setup_context=functools.partial(_save, operation))
 
 
-torch.compiler.allow_in_graph(_with_known_offset)
 _register("attention", _differentiate_attention)
 _register("attention_backward", _torch_autograd.no_second_derivative)
 _register("merge", _differentiate_merge)
