@@ -14,6 +14,9 @@ TORCH_cuda12 := torch==2.10.0
 TORCH_cuda13 := torch==2.13.0
 FRAMEWORKS ?= $(TORCH_$(CUDA)) jax flax transformers
 WORKERS ?= auto
+# One thread for each worker, and an allocator that keeps freed memory instead of mapping it anew for every array.
+TEST_SETTINGS := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 \
+	MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456 MALLOC_TOP_PAD_=16777216
 TEST_TOOLS := $(VENV)/.test-$(CUDA)$(if $(FRAMEWORKS),-frameworks)
 
 .PHONY: demo test long sanitize old-nvrtc lint
@@ -24,7 +27,7 @@ demo: $(VENV)/.demo-$(if $(DRIVER_CUDA),$(CUDA),cpu)
 # The tests compile the kernels even without a GPU, and run them on an emulator that g++ builds.
 test: $(TEST_TOOLS)
 	@command -v g++ >/dev/null || { echo "The tests need g++; on Debian or Ubuntu: apt-get install g++"; exit 1; }
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) $(TESTS)
+	$(TEST_SETTINGS) $(BIN)/python -m pytest -n $(WORKERS) $(TESTS)
 
 # Over 20,000 drawn examples on a Hopper card. Tests are dealt out one by one, since each takes seconds.
 long: $(TEST_TOOLS)

@@ -1,6 +1,7 @@
 """The `gpu` marker, the `backend` fixture and the Hypothesis profiles (`--hypothesis-profile long`)."""
 
 import collections
+import gc
 import os
 
 # JAX would otherwise take most of the card, and parallel workers would each start a thread per core.
@@ -71,12 +72,20 @@ def pytest_make_parametrize_id(val, argname):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    def applies(item):
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        chosen = parameters.get("backend")
-        return not isinstance(chosen, backends.Backend) or chosen.runs(parameters.get("variant"))
+    def parameters_of(item):
+        return item.callspec.params if hasattr(item, "callspec") else {}
 
-    items[:] = filter(applies, items)
+    def applies(item):
+        chosen = parameters_of(item).get("backend")
+        return not isinstance(chosen, backends.Backend) or chosen.runs(parameters_of(item).get("variant"))
+
+    def variant_first(item):
+        """So that the backends of a test can share a variant's reference while it is at hand."""
+        return places.setdefault((item.path, item.originalname, parameters_of(item).get("variant")), len(places))
+
+    places = {}
+    items[:] = sorted(filter(applies, items), key=variant_first)
+    gc.freeze()  # Or every full collection would go through all of torch, JAX and transformers.
     if not _gpu.usable():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -1,17 +1,25 @@
 """Out, lse and every gradient against the reference, over the whole pool of variants."""
 
+import functools
 import itertools
 
 import numpy as np
 import pytest
-from support.accuracy import check
+from support.accuracy import Truth, check
 from support.cases import Case
 from support.variants import ALL_DENSE, ALL_PACKED, CORE, FEATURES, OPTIONS, PLAIN, WIDE
 
 
+@functools.lru_cache(maxsize=2)
+def truth_of(case):
+    """The backends take their turns on one variant before the next."""
+    *arrays, options = case.build()
+    return Truth(*arrays, **options)
+
+
 def check_case(backend, case):
     *arrays, options = case.build()
-    found = check(backend, *arrays, normal=case.normal, **options)
+    found = check(backend, *arrays, normal=case.normal, truth=truth_of(case), **options)
     assert not [name for name, x in found.items() if np.isnan(x).any()], "the reference has these NaN too"
 
 

@@ -29,9 +29,9 @@ def results(attend, differentiate, q, k, v, dout=None, dlse=None, **options):
     return found
 
 
-def check(backend, q, k, v, dout=None, dlse=None, *, normal=True, floor=True, **options):
-    """Hold the backend's results to the rule, and return them."""
-    found, truth = backend.results(q, k, v, dout, dlse, **options), Truth(q, k, v, dout, dlse, **options)
+def check(backend, q, k, v, dout=None, dlse=None, *, normal=True, floor=True, truth=None, **options):
+    """Hold the backend's results to the rule, and return them. The call's `truth` may be known already."""
+    found, truth = backend.results(q, k, v, dout, dlse, **options), truth or Truth(q, k, v, dout, dlse, **options)
     assert found.keys() == truth.exact.keys()
     for name, like in {"out": q, "dq": q, "dk": k, "dv": v, "dbias": options.get("bias")}.items():
         assert name not in found or found[name].dtype == like.dtype, f"{name} is {found[name].dtype}"

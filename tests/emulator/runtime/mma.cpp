@@ -44,16 +44,23 @@ struct WideOperands {
 void multiply_tf32(void* const* lanes) {
   auto of = [&](int lane) -> WideOperands& { return *static_cast<WideOperands*>(lanes[lane]); };
   auto cut = [](u32 bits) -> double { return __builtin_bit_cast(float, bits & 0xffffe000); };
-  double a[16][8], b[8][8];
+  using Doubles = double __attribute__((vector_size(64)));
+  double a[16][8];
+  Doubles b[8], d[16];
   for (int lane = 0; lane < 32; ++lane) {
     for (int i = 0; i < 4; ++i) a[lane / 4 + i % 2 * 8][lane % 4 + i / 2 * 4] = cut(of(lane).a[i]);
-    for (int i = 0; i < 2; ++i) b[lane / 4][lane % 4 + i * 4] = cut(of(lane).b[i]);
+    for (int i = 0; i < 2; ++i) reinterpret_cast<double*>(&b[lane % 4 + i * 4])[lane / 4] = cut(of(lane).b[i]);
+  }
+  for (int row = 0; row < 16; ++row) {
+    Doubles sum = {};
+#pragma GCC unroll 8
+    for (int k = 0; k < 8; ++k) sum += a[row][k] * b[k];
+    d[row] = sum;
   }
   for (int lane = 0; lane < 32; ++lane) {
+#pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) {
-      double sum = of(lane).d[i];
-#pragma GCC unroll 8
-      for (int k = 0; k < 8; ++k) sum += a[lane / 4 + i / 2 * 8][k] * b[lane % 4 * 2 + i % 2][k];
+      const double sum = of(lane).d[i] + d[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
       of(lane).d[i] = __builtin_bit_cast(double, __builtin_bit_cast(u64, sum) >> 29 << 29);
     }
   }
