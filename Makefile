@@ -19,7 +19,7 @@ TEST_SETTINGS := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 \
 	MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456 MALLOC_TOP_PAD_=16777216
 TEST_TOOLS := $(VENV)/.test-$(CUDA)$(if $(FRAMEWORKS),-frameworks)
 
-.PHONY: demo test long sanitize old-nvrtc lint
+.PHONY: demo test integration long sanitize old-nvrtc lint
 
 demo: $(VENV)/.demo-$(if $(DRIVER_CUDA),$(CUDA),cpu)
 	$(BIN)/python -m cuflash demo
@@ -27,7 +27,10 @@ demo: $(VENV)/.demo-$(if $(DRIVER_CUDA),$(CUDA),cpu)
 # The tests compile the kernels even without a GPU, and run them on an emulator that g++ builds.
 test: $(TEST_TOOLS)
 	@command -v g++ >/dev/null || { echo "The tests need g++; on Debian or Ubuntu: apt-get install g++"; exit 1; }
-	$(TEST_SETTINGS) $(BIN)/python -m pytest -n $(WORKERS) $(TESTS)
+	$(TEST_SETTINGS) $(BIN)/python -m pytest -n $(WORKERS) --ignore tests/integration $(TESTS)
+
+integration: $(TEST_TOOLS)
+	$(TEST_SETTINGS) $(BIN)/python -m pytest -n $(WORKERS) tests/integration $(TESTS)
 
 # Over 20,000 drawn examples on a Hopper card. Tests are dealt out one by one, since each takes seconds.
 long: $(TEST_TOOLS)

@@ -10,7 +10,7 @@ import pytest
 
 import cuflash
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def run(*command, cwd, **environment):

@@ -12,7 +12,7 @@ from support.frameworks import BFLOAT16, assert_accurate, convert, normal, torch
 torch = pytest.importorskip("torch")
 from cuflash import distributed
 
-TESTS = Path(__file__).parent
+HERE = Path(__file__).parent
 ON_THE_GPU = {"causal": (BFLOAT16, {"causal": True}), "full": (BFLOAT16, {})}
 CASES = {
     **ON_THE_GPU,
@@ -35,8 +35,8 @@ def tensors_of(dtype, options):
 def run_ranks(size, backend, device, folder):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    environment["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), *sys.path])
-    command = [sys.executable, TESTS / "ring_worker.py"]
+    environment["PYTHONPATH"] = os.pathsep.join([str(HERE.parents[1]), *sys.path])
+    command = [sys.executable, HERE / "ring_worker.py"]
     ranks = [
         subprocess.Popen([*command, str(rank), str(size), backend, device, folder], env=environment)
         for rank in range(size)

@@ -1,4 +1,4 @@
-"""One rank of tests/test_distributed.py: `python ring_worker.py RANK SIZE BACKEND DEVICE FOLDER`.
+"""One rank of test_distributed.py: `python ring_worker.py RANK SIZE BACKEND DEVICE FOLDER`.
 
 It runs the cases in FOLDER/cases.pt, and saves what it finds beside them.
 """
