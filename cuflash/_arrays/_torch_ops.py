@@ -37,10 +37,10 @@ def call(arrays: Arrays, settings: Settings) -> Arrays:
     if "dout" in tensors:
         return _backward(tensors, settings)
     if settings.operation == "append":
-        from cuflash._arrays._torch_views import with_known_offset
+        from cuflash._arrays._torch_views import pinned
 
         caches = {name: tensors.pop(name) for name in CACHES}
-        torch.ops.cuflash.append.default(*map(with_known_offset, caches.values()), *_flatten(tensors, settings))
+        torch.ops.cuflash.append.default(*map(pinned, caches.values()), *_flatten(tensors, settings))
         return caches
     out = tensors.pop("out", None)
     # The backward pass needs lse, and whether there will be one is not always known yet.
@@ -101,7 +101,9 @@ def _flatten(tensors: Arrays, settings: Settings) -> tuple[Any, ...]:
 def _unflatten(operation: str, arguments: Sequence[Any]) -> tuple[Arrays, Settings]:
     if operation == "append":
         k_cache, v_cache, tensors, names, *others = arguments
-        arguments = [k_cache, v_cache, *tensors], f"k_cache v_cache {names}", *others
+        # See `_torch_views.pinned`.
+        caches = [cache[0] if cache.ndim == 5 and cache.shape[0] == 1 else cache for cache in (k_cache, v_cache)]
+        arguments = [*caches, *tensors], f"k_cache v_cache {names}", *others
     tensors, names, left, right, num_splits, scale, softcap, dropout, layout, backend, *flags = arguments
     deterministic, return_lse, bias_grad, rotary_interleaved, batch_invariant = flags
     settings = Settings(

@@ -194,14 +194,14 @@ def flash_attn_with_kvcache(
         raise ValueError("rotary_cos and rotary_sin need the new k and v")
     if k is not None and cache_seqlens is None:
         raise ValueError("k and v need cache_seqlens, the slots to write them from")
+    if cache_batch_idx is None and block_table is None and k_cache.shape[0] > q.shape[0]:
+        cache_batch_idx = torch.arange(q.shape[0], dtype=torch.int32, device=q.device)
     if cache_batch_idx is not None:
         if block_table is not None:
             raise ValueError("cache_batch_idx cannot be used with block_table; select rows of the table instead")
         block_table = cache_batch_idx[:, None]  # A dense cache is a pool with one page per sequence.
     if k is not None:
         _check_query(q, k)
-    if block_table is None and k_cache.shape[0] > q.shape[0]:
-        k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
     lengths = _lengths(cache_seqlens, q)
 
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
@@ -243,9 +243,9 @@ def _lengths(cache_seqlens: Any, q: Tensor) -> Any:
     if cache_seqlens is None or isinstance(cache_seqlens, Tensor):
         return cache_seqlens
     length: Any = _settings.untraced(cache_seqlens)
-    if not isinstance(length, (int, numbers.Integral)):
+    if not isinstance(length, (int, numbers.Integral, torch.SymInt)):
         raise TypeError(f"cache_seqlens must be an int or a tensor, got {_settings.show(cache_seqlens)}")
-    return torch.full(q.shape[:1], int(length), dtype=torch.int32, device=q.device)
+    return torch.full(q.shape[:1], length, dtype=torch.int32, device=q.device)
 
 
 def _options(scale: float | None, causal: bool, window: Any, softcap: Any, slopes: Any, **more: Any) -> dict[str, Any]:

@@ -266,6 +266,27 @@ def test_inductor_appends_to_views_whose_offset_depends_on_a_dynamic_size():
         assert torch.equal(caches, expected)
 
 
+@pytest.mark.parametrize(
+    ("backend", "dynamic"),
+    [
+        ("inductor", False),
+        ("inductor", True),
+        pytest.param("aot_eager", False, marks=pytest.mark.xfail(reason="it reuses the first input's offset")),
+    ],
+)
+def test_append_to_a_slice_of_an_input_that_is_itself_a_view(backend, dynamic):
+    def step(k_cache, v_cache, k, start):
+        cuflash.append(k_cache[: len(k)], v_cache[: len(k)], k, k, start)
+
+    compiled = torch.compile(step, fullgraph=True, backend=backend, dynamic=dynamic)
+    found, expected = ([torch.zeros(3, 5, 6, 2, 8) for _ in "kv"] for _ in range(2))
+    for layer in (1, 2, 0):
+        rest = torch.randn(3, 1, 2, 8), torch.full((3,), 4)
+        compiled(*(caches[layer] for caches in found), *rest)
+        step(*(caches[layer] for caches in expected), *rest)
+        torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
 def test_importing_the_stand_in_registers_the_operators_and_loads_no_compiler():
     code = "import sys, torch, cuflash.compat.torch; print(torch.ops.cuflash.decode, 'torch._dynamo' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "cuflash.decode False\n"
