@@ -37,7 +37,8 @@ def retiled(backend: str, stage: str, variant: str) -> Iterator[None]:
 
     _forget_plans()
     try:
-        with mock.patch.object(module, name, changed):
+        # Only what a case launches is compiled: the variant may not suit the way that its lengths do not choose.
+        with mock.patch.object(module, name, changed), mock.patch.object(_gpu.Device, "preload"):
             yield
     finally:
         _forget_plans()
@@ -76,7 +77,7 @@ def sweep(report: Report, only: str, backend: str, stage: str, variants: list[st
         sources.add(program.source())
         return lambda *_: None
 
-    with mock.patch.multiple(_gpu.Device, load=record, preload=mock.DEFAULT):
+    with mock.patch.object(_gpu.Device, "load", record):
         for case in chosen:
             inputs = case.inputs()
             for variant in variants:

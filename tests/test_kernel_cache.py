@@ -13,7 +13,8 @@ from support.dry_run import DryRun
 
 import cuflash
 from cuflash import _gpu
-from cuflash._gpu import compiler
+from cuflash._gpu import compiler, params
+from cuflash._gpu.source import Program
 
 cupy = pytest.importorskip("cupy")
 
@@ -112,6 +113,20 @@ print(*(binary.code[1:4].decode() for binary in built))
     assert outputs(code) == ["ELF ELF ELF ELF"]
 
 
+def test_a_worker_that_outlives_the_main_script_still_compiles(cache):
+    code = f"""
+import concurrent.futures, time
+from cuflash._gpu import compiler
+compiler.nvrtc()
+def work():
+    while not concurrent.futures.thread._shutdown:
+        time.sleep(0.01)
+    print(len(compiler.build_all([{SOURCE!r}] * 2, "sm_90a")))
+concurrent.futures.ThreadPoolExecutor().submit(work)
+"""
+    assert outputs(code) == ["2"]
+
+
 @pytest.mark.gpu
 def test_eight_processes_make_their_first_call_from_a_new_thread_on_a_cold_cache(cache):
     assert outputs(FIRST_CALL, 8) == ["1.0"] * 8
@@ -159,6 +174,20 @@ def test_a_card_that_cannot_be_compiled_for(monkeypatch, card, message):
     monkeypatch.setattr(cupy.cuda, "Device", lambda ordinal: SimpleNamespace(attributes={}, compute_capability=card))
     with pytest.raises(cuflash.BackendError, match=message):
         _gpu.Device(0)
+
+
+def test_a_preloaded_kernel_is_opened_once(cache):
+    """On a card that is only a record of what CuPy was asked for."""
+    device = object.__new__(_gpu.Device)
+    device._cupy, device._kernels, device._target = mock.MagicMock(), {}, "sm_90a"
+    programs = [Program("upload", params.Upload, {}, threads) for threads in (32, 64, 128)]
+    device.preload(programs[:2])
+    assert device._cupy.RawModule.call_count == 2
+    for program in programs:
+        device.load(program)
+    device.preload(programs)
+    opened = [Path(call.kwargs["path"]) for call in device._cupy.RawModule.call_args_list]
+    assert opened == [compiler.build_cached(program.source(), "sm_90a") for program in programs]
 
 
 def test_a_failure_of_an_old_nvrtc_names_the_fix(monkeypatch):

@@ -85,11 +85,14 @@ def build_cached(source: str, target: str) -> Path:
 
 
 def build_all(sources: Sequence[str], target: str) -> list[Path]:
-    """Side by side, unless the main thread has ended: Python then starts no pool."""
-    if len(sources) < 2 or not threading.main_thread().is_alive():
-        return [build_cached(source, target) for source in sources]
+    """Side by side, where Python allows it."""
+    build_one = functools.partial(build_cached, target=target)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(lambda source: build_cached(source, target), sources))
+        try:
+            paths = pool.map(build_one, sources)
+        except RuntimeError:  # A pool takes no work once the main thread has reached its end.
+            paths = map(build_one, sources)
+        return list(paths)
 
 
 def _options(target: str) -> tuple[str, ...]:
