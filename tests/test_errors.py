@@ -189,6 +189,12 @@ def test_the_other_layout_is_suggested_only_if_it_fits(options):
     assert "layout" not in str(caught.value)
 
 
+def test_an_unclear_alignment_is_not_blamed_on_the_layout():
+    with pytest.raises(ValueError, match="need q_offset") as caught:
+        attend(q=zeros(2, 16, 8, 4), k=zeros(2, 4, 8, 4), v=zeros(2, 4, 8, 4), causal=True, kv_lens=[4, 2])
+    assert "layout" not in str(caught.value)
+
+
 def test_a_cache_takes_numpy_integers_of_any_width():
     (k,), cache = normal(K.shape, dtype=np.float32), zeros(2, *K.shape)
     cuflash.append(*cache, k, k, np.zeros(2, np.uint8))

@@ -20,12 +20,14 @@ from cuflash._validate.common import (
 
 def validate(given: Specs, settings: Settings, mirror_strides: bool) -> Validated:
     try:
-        return _validate(given, settings, mirror_strides)
+        validated = _validate(given, settings, mirror_strides)
     except ValueError as error:
         other = "bhsd" if settings.layout == "bshd" else "bshd"
         if not _is_valid(given, settings._replace(layout=other)):
             raise
         raise ValueError(f'{error}. The shapes would fit layout="{other}"') from None
+    _check_alignment(given, settings, Problem(validated.problem.arrays, scale=1.0))  # never the layout's fault
+    return validated
 
 
 def _is_valid(given: Specs, settings: Settings) -> bool:
@@ -49,7 +51,7 @@ def _validate(given: Specs, settings: Settings, mirror_strides: bool) -> Validat
         _check_packing(given)
         arrays.update(cu_seqlens_q=given["cu_seqlens_q"], cu_seqlens_k=given["cu_seqlens_k"])
     sizes = Problem(arrays, scale=1.0)
-    _check_combination(given, settings, sizes)
+    _check_combination(given, settings)
 
     results = _results(given, settings, sizes, mirror_strides)
     for name, spec in (*given.items(), *results.items()):
@@ -109,7 +111,7 @@ def _check_packing(given: Specs) -> None:
             raise ValueError(f"{name} cannot be used with packed input (cu_seqlens_q); pad the batch, or use key_range")
 
 
-def _check_combination(given: Specs, settings: Settings, sizes: Problem) -> None:
+def _check_alignment(given: Specs, settings: Settings, sizes: Problem) -> None:
     positional = settings.window != (None, None) or "alibi_slopes" in given
     padded = "q_lens" in given or "kv_lens" in given
     if positional and padded and sizes.q_length != sizes.kv_length and "q_offset" not in given:
@@ -117,6 +119,9 @@ def _check_combination(given: Specs, settings: Settings, sizes: Problem) -> None
             f"with q_lens or kv_lens, {sizes.q_length} queries on {sizes.kv_length} keys have no obvious alignment, so "
             "causal, window and alibi_slopes need q_offset: 0 aligns the first ones, kv_lens - q_lens the last ones"
         )
+
+
+def _check_combination(given: Specs, settings: Settings) -> None:
     if settings.dropout and "seed" not in given:
         which = "the seed of the forward pass" if "dout" in given else "a seed: an int, an integer array or a JAX key"
         raise ValueError(f"dropout={settings.dropout} needs {which}, got seed=None")
