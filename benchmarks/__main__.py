@@ -6,7 +6,7 @@ parts:
   accuracy    the error against float64 for each dtype, beside standard attention and the peers
   documents   16 documents as `key_range` and as `mask`, beside full attention
   decoding    single tokens over a KV cache beside the peers; ragged batches, fp8 and long queries
-  memory      peak memory and time of forward + backward from 1k to 1M tokens, beside standard attention's memory
+  memory      peak memory and time of forward + backward from 8k to 1M tokens, beside standard attention's memory
   traffic     the bytes read from and written to the card's memory, beside standard attention's; needs ncu
   host_time   the host's time for a repeated call, beside torch's own attention
   llama       a training step and generation in transformers, beside attn_implementation="sdpa"

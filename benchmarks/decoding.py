@@ -61,9 +61,12 @@ COMPARED = (
     (Batch("fp8", (8192,) * 16, fp8=True), Batch("bfloat16", (8192,) * 16)),
     (Batch("prompts-dense", (8192,) * 2, tokens=4096), None),
     (Batch("prompts-page1", (8192,) * 2, tokens=4096, page=1), None),
+    (Batch("prompts-page1-d64", (8192,) * 2, tokens=4096, page=1, dim=64), None),
+    (Batch("prompts-page1-d256", (8192,) * 2, tokens=4096, page=1, heads=16, dim=256), None),
     (Batch("prompts-page16", (8192,) * 2, tokens=4096, page=16), None),
     (Batch("prompts-page256", (8192,) * 2, tokens=4096, page=256), None),
     (Batch("prompts-fp8", (8192,) * 2, tokens=4096, page=16, fp8=True), None),
+    (Batch("prompts-fp8-d64", (8192,) * 2, tokens=4096, page=16, fp8=True, dim=64), None),
     (Batch("mixed-page16", (2048,) * 32 + (8192,) * 2, tokens=(1,) * 32 + (2048,) * 2, page=16), None),
 )
 
@@ -76,7 +79,7 @@ def run(report: Report, backend: str) -> None:
         with report.attempt(batch.name):
             _beside_peers(report, batch, backend, peers)
 
-    columns = {"case": ("<16", ""), "us": (">8", ".1f"), "against": (">10", ""), "its_us": (">8", ".1f")}
+    columns = {"case": ("<18", ""), "us": (">8", ".1f"), "against": (">10", ""), "its_us": (">8", ".1f")}
     report.table("caches", "Other batches and caches", columns | {"speed": (">6", ".2f")})
     for batch, other in COMPARED:
         with report.attempt(batch.name):

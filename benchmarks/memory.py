@@ -18,7 +18,7 @@ LONGEST_STORED = 1 << 15  # standard attention takes 17 GiB there
 ERROR_LIMIT = 2e-2  # of the worst single row, in bfloat16
 
 
-def run(report: Report, backend: str, lengths: Sequence[int] = (1 << 10, 1 << 13, 1 << 15, 1 << 16, 1 << 20)) -> None:
+def run(report: Report, backend: str, lengths: Sequence[int] = (1 << 13, 1 << 15, 1 << 16, 1 << 20)) -> None:
     title = (
         f"Causal forward + backward, {HEADS} heads of size {DIM}: memory beyond the inputs, and the worst row's error"
     )
