@@ -19,7 +19,7 @@ from benchmarks import cases, checked, entrants, timing
 from benchmarks.report import Report
 from cuflash import BackendError, _call, _gpu, attention_backward
 from cuflash._arrays import _torch_memory
-from cuflash._gpu import compiler, hopper_tiling, portable_tiling
+from cuflash._gpu import compiler, hopper, hopper_tiling, portable_tiling
 from cuflash._gpu.source import Program
 
 
@@ -35,10 +35,13 @@ def retiled(backend: str, stage: str, variant: str) -> Iterator[None]:
         chosen = choose(*arguments, **keywords)
         return chosen._replace(**changes) if stage == "fwd" else [one._replace(**changes) for one in chosen]
 
+    def chosen_way(builder: Any, ways: Any = hopper._backward_ways) -> Any:
+        """The variant may not suit the way that a case's lengths do not choose, so that one is not compiled."""
+        return [ways(builder)[-1 if hopper._is_short(builder) else 0]]
+
     _forget_plans()
     try:
-        # Only what a case launches is compiled: the variant may not suit the way that its lengths do not choose.
-        with mock.patch.object(module, name, changed), mock.patch.object(_gpu.Device, "preload"):
+        with mock.patch.object(module, name, changed), mock.patch.object(hopper, "_backward_ways", chosen_way):
             yield
     finally:
         _forget_plans()
@@ -77,7 +80,7 @@ def sweep(report: Report, only: str, backend: str, stage: str, variants: list[st
         sources.add(program.source())
         return lambda *_: None
 
-    with mock.patch.object(_gpu.Device, "load", record):
+    with mock.patch.multiple(_gpu.Device, load=record, preload=mock.DEFAULT):
         for case in chosen:
             inputs = case.inputs()
             for variant in variants:

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from cuflash._errors import BackendError
@@ -76,22 +75,18 @@ class Device:
             self._cupy.cuda.driver.ctxSetCurrent(previous)
 
     def preload(self, programs: Sequence[Program]) -> None:
-        """Compiles those that are not cached side by side, for `load` to find."""
-        if missing := [program for program in programs if repr(program) not in self._kernels]:
-            paths = compiler.build_all([program.source() for program in missing], self._target)
-            for program, path in zip(missing, paths, strict=True):
-                self._open(program, path)
-
-    def _open(self, program: Program, path: Path) -> None:
-        """A module is never unloaded: a captured graph may still use it."""
-        module = self._cupy.RawModule(path=str(path))
-        function = module.get_function(program.name)
-        function.max_dynamic_shared_size_bytes = program.shared_bytes
-        self._kernels.setdefault(repr(program), (module, function))
+        """Compiles those that are not cached. A module is never unloaded: a captured graph may still use it."""
+        missing = [program for program in programs if repr(program) not in self._kernels]
+        paths = compiler.build_all([program.source() for program in missing], self._target)
+        for program, path in zip(missing, paths, strict=True):
+            module = self._cupy.RawModule(path=str(path))
+            function = module.get_function(program.name)
+            function.max_dynamic_shared_size_bytes = program.shared_bytes
+            self._kernels.setdefault(repr(program), (module, function))
 
     def load(self, program: Program) -> Kernel:
         if (key := repr(program)) not in self._kernels:
-            self._open(program, compiler.build_cached(program.source(), self._target))
+            self.preload([program])
         handle, threads, shared_bytes = self._kernels[key][1].kernel.ptr, program.threads, program.shared_bytes
         if program.starts_early and self.architecture >= 90 and self._driver_version >= _EARLY_START_DRIVER:
             return self._early_kernel(handle, threads, shared_bytes)
