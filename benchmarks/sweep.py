@@ -19,7 +19,7 @@ from benchmarks import cases, checked, entrants, timing
 from benchmarks.report import Report
 from cuflash import BackendError, _call, _gpu, attention_backward
 from cuflash._arrays import _torch_memory
-from cuflash._gpu import compiler, hopper, hopper_tiling, portable_tiling
+from cuflash._gpu import compiler, hopper, hopper_choice, hopper_tiling, portable_tiling
 from cuflash._gpu.source import Program
 
 
@@ -33,15 +33,24 @@ def retiled(backend: str, stage: str, variant: str) -> Iterator[None]:
 
     def changed(*arguments: Any, **keywords: Any) -> Any:
         chosen = choose(*arguments, **keywords)
-        return chosen._replace(**changes) if stage == "fwd" else [one._replace(**changes) for one in chosen]
+        return [one._replace(**changes) for one in chosen] if isinstance(chosen, list) else chosen._replace(**changes)
 
     def chosen_way(builder: Any, ways: Any = hopper._backward_ways) -> Any:
         """The variant may not suit the way that a case's lengths do not choose, so that one is not compiled."""
-        return [ways(builder)[-1 if hopper._is_short(builder) else 0]]
+        return [ways(builder)[-1 if hopper_choice.sees_few_keys(builder) else 0]]
+
+    def chosen_tiling(builder: Any, tilings: Any = hopper._forward_tilings) -> Any:
+        """Nor may it suit the other heights of a forward tile."""
+        with mock.patch.object(module, name, choose):
+            chosen = hopper_choice.fastest(builder, tilings(builder))
+        return [chosen._replace(**changes) if stage == "fwd" else chosen]
 
     _forget_plans()
     try:
-        with mock.patch.object(module, name, changed), mock.patch.object(hopper, "_backward_ways", chosen_way):
+        with (
+            mock.patch.object(module, name, changed),
+            mock.patch.multiple(hopper, _backward_ways=chosen_way, _forward_tilings=chosen_tiling),
+        ):
             yield
     finally:
         _forget_plans()

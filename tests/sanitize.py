@@ -43,10 +43,12 @@ TOOLS = {
 REWRITES = {
     # It does not see the copy engine's stores, so the warps store their results themselves.
     "initcheck": {r"int kOutboxColumns = \d+": "int kOutboxColumns = 0"},
-    # It does not see that a lane which releases a stage after __syncwarp speaks for its warp, so all lanes do.
+    # It does not see that a lane which releases or fills a stage after __syncwarp speaks for its warp, so all lanes do.
     "racecheck": {
-        r"if \(lane_index\(\) == 0\) (barriers_\.freed)": r"\1",
+        r"if \(elect_one\(\)\) (barriers_\.freed)": r"\1",
         r"(freed\[stage\]\.initialize\()": r"\g<1>32 * ",
+        r"if \(lane_index\(\) == 0\) (ring\.filled)": r"\1",
+        r"max\(kFinishingWarps, 1\)": "max(32 * kFinishingWarps, 1)",
     },
 }
 MULTIPROCESSORS = 2  # so that a block takes one tile after another
@@ -70,6 +72,7 @@ CACHES = [
     CacheCase(variants.MIXED, (1, 40), (70, 150), kv_heads=1, group=2),
     CacheCase(variants.PAGED, (40,), (300,), kv_heads=1, group=1, page_size=3),
     CacheCase(variants.FP8_CACHE, (40,), (300,), kv_heads=1, group=1),
+    CacheCase(variants.FP8_CACHE, (40,), (300,), kv_heads=1, group=1, page_size=3),
     CacheCase(variants.ALL_PAGED, (1, 3), (150, 20), kv_heads=1, page_size=7),
     CacheCase(variants.ODD_CACHE, (40,), (45,), kv_heads=1, group=1),
     CacheCase(variants.variant("float16", 64, "causal paged rotary"), (40,), (45,), kv_heads=1, group=1),

@@ -113,13 +113,15 @@ def test_append_and_merge(architecture):
 
 
 @pytest.mark.parametrize(("page_size", "given"), [(1, ()), (16, ()), (16, ("k_scale",))])
-def test_long_queries_over_pages(page_size, given):
-    assert_clean(offline.decode_problem(128, tokens=300, page_size=page_size, given=given))
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_long_queries_over_pages(head_size, page_size, given):
+    assert_clean(offline.decode_problem(head_size, tokens=300, page_size=page_size, given=given))
 
 
 def test_a_spill_and_a_serialised_product_are_noticed(monkeypatch):
     (tiling,) = hopper_tiling.backward(128, 128, Features(), may_add_dq=True)
-    monkeypatch.setattr(hopper_tiling, "backward", lambda *_, **__: [tiling._replace(consumer_registers=176)])
+    starved = tiling._replace(loader_registers=152, consumer_registers=176)
+    monkeypatch.setattr(hopper_tiling, "backward", lambda *_, **__: [starved])
     program, _, _ = offline.programs(problem(128, backward=True))
     found = " ".join(complaints_about(program.source(), 90))
     assert "spill" in found
@@ -131,5 +133,5 @@ def test_every_hopper_tiling_has_its_stages():
     sizes = range(16, 257, 16)
     for head_size, value_size, features, may_add_dq in itertools.product(sizes, sizes, [Features(), busy], [0, 1]):
         launches = hopper_tiling.backward(head_size, value_size, features, may_add_dq)
-        for tiling in (hopper_tiling.forward(head_size, value_size, features), *launches):
+        for tiling in (*hopper_tiling.forward(head_size, value_size, features), *launches):
             assert tiling.outbox_columns in (0, 64, 128), (head_size, value_size, tiling)

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from support.accuracy import assert_same_bits
+from support.backends import unchecked
 from support.cache_cases import CACHE_STORAGES, CacheCase
 from support.cache_truth import FP8, check_decode
 from support.storage import poisoned
@@ -49,7 +50,19 @@ def test_long_prompt_chunks_on_small_pages(backend, variant, page_size):
     check_case(backend, CacheCase(variant, (200, 200), (200, 333), kv_heads=2, group=2, page_size=page_size, seed=2))
 
 
-@pytest.mark.parametrize("variant", [variant("float16", (208, 80), "causal fp8")])
+@pytest.mark.parametrize("variant", [FP8_CACHE, variant("float16", (48, 64), "causal paged fp8")])
+@pytest.mark.parametrize("page_size", [3, 16])
+def test_long_prompt_chunks_on_fp8_pages_with_any_scales(backend, variant, page_size):
+    """The softmax takes on each row's power of two and the keys' scale, whatever their size and sign."""
+    case = CacheCase(variant, (70, 70), (70, 433), kv_heads=3, group=1, page_size=page_size, stray_pages=True)
+    q, *arrays, options = case.decode()
+    q = q.copy()
+    q[:, 3], q[:, 4], q[:, 5] = 0, q[:, 4] / 4096, q[:, 5] * 4096
+    options["k_scale"] = np.array([-0.02, 0, 0.3], np.float32)
+    check_decode(unchecked(backend), q, *arrays, normal=False, **options)
+
+
+@pytest.mark.parametrize("variant", [variant("float16", sizes, "causal fp8") for sizes in [(208, 80), (80, 208)]])
 def test_long_prompt_chunks_on_fp8_rows_that_fill_no_whole_slab(backend, variant):
     check_case(backend, CacheCase(variant, (50, 50), (50, 333), kv_heads=2, group=1, storage="interleaved"))
 

@@ -97,8 +97,8 @@ def test_blocks_of_keys_share_out_the_gradients(backend, variant, cut):
 
 
 @pytest.mark.parametrize("variant", [CAUSAL, SINGLE, DOUBLE])
-@pytest.mark.parametrize("kv_heads", [1, 2])
-def test_few_keys_under_many_heads_are_shared_out(backend, variant, kv_heads):
+@pytest.mark.parametrize("heads", [(6, 1), (12, 2), (7, 1), (14, 2)], ids=str)
+def test_few_keys_under_many_heads_are_shared_out(backend, variant, heads):
     """So few tiles of keys would leave most of a card idle."""
-    q, k, v, dout = variant.inputs(260, 140, batch=(2,), heads=(6 * kv_heads, kv_heads))
+    q, k, v, dout = variant.inputs(260, 140, batch=(2,), heads=heads)
     check(backend, q, k, v, dout, **variant.neutral(q, k))

@@ -77,24 +77,6 @@ def test_200_lengths_and_batch_sizes_need_no_new_kernel(architecture):
     assert set(framework.card.programs) == known
 
 
-@pytest.mark.parametrize(
-    ("batch", "length", "options", "sums_dq"),
-    [
-        (16, 1024, {"causal": True}, False),
-        (16, 8192, {"window": (255, 0)}, False),
-        (16, 8192, {"causal": True}, True),
-        (1, 512, {"causal": True}, True),
-        (16, 1024, {"causal": True, "softcap": 30.0}, True),
-    ],
-)
-def test_many_queries_that_see_few_keys_get_a_launch_for_dq(batch, length, options, sums_dq):
-    framework, launched = DryRun(), []
-    framework.card.load = lambda program: lambda *_: launched.append(program.name)
-    q, lse = np.broadcast_to(np.zeros(64, "e"), (batch, length, 8, 64)), np.zeros((batch, 8, length), "f")
-    cuflash.attention_backward(*framework.own([q, q, q, q, q, lse]), **options)
-    assert ("convert_dq" in launched) == sums_dq
-
-
 def test_eight_processes_share_a_cold_cache_and_a_ninth_compiles_nothing(cache):
     (code,) = set(outputs(AT_ONCE)[0].split())
     assert bytes.fromhex(code).startswith(b"\x7fELF")

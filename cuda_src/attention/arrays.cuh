@@ -5,6 +5,9 @@
 
 DEVICE bool given(const Option& option) { return option.kind != kAbsent; }
 
+// A real division takes some twenty instructions, and waits for the unit that the exponentials keep busy.
+DEVICE int divided(u32 value, Divisor by) { return u64(value) * by.multiplier >> by.shift; }
+
 DEVICE Element* row_pointer(const Tensor& tensor, int batch, int head, int row) {
   return static_cast<Element*>(tensor.data) + batch * tensor.batch_stride + head * tensor.head_stride +
          row * tensor.row_stride;

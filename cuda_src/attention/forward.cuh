@@ -17,6 +17,9 @@ class ForwardStrip : public Scoring<false> {
   DEVICE ForwardStrip(const Attention& call, const Strip& strip)
       : Scoring(call, strip), strip_(strip), softmax_(call) {}
 
+  // Spares the scores a factor for each row, which only the softmax may need.
+  DEVICE void absorb(const Real (&scales)[2]) { softmax_.absorb(scales); }
+
   // Turns q.k into the weights of the values. `kFirst` only saves time.
   template <bool kFirst = false, int kColumns, class Where>
   DEVICE void weigh(Fragment<kColumns>& scores, const Where& step) {
@@ -27,9 +30,7 @@ class ForwardStrip : public Scoring<false> {
   // The two parts of `weigh`. The first has all its branches, and `rescale` may follow it at once.
   template <bool kFirst = false, int kColumns, class Where>
   DEVICE void survey(Fragment<kColumns>& scores, const Where& step) {
-    const auto found = look_up<kColumns>(step);
-    scores.for_each([&](Real& score, int half, int slot) { score = score_of(score, found, half, slot).value; });
-    mask_.apply(scores, found.step);
+    score(scores, look_up<kColumns>(step));
     softmax_.survey<kFirst>(scores);
   }
 
@@ -40,6 +41,19 @@ class ForwardStrip : public Scoring<false> {
     scores.for_each([&](Real& weight, int half, int slot) {
       if (!kept(half, slot)) weight = 0;
     });
+  }
+
+  // A faster way to `weigh` and `rescale`, for a kernel that has room for the weights beside the scores: `score`, and
+  // then `venture`. It knows no dropout. See attention/softmax.cuh.
+  template <int kColumns>
+  DEVICE void score(Fragment<kColumns>& products, const Lookups<kColumns>& found) const {
+    products.for_each([&](Real& product, int half, int slot) { product = score_of(product, found, half, slot).value; });
+    mask_.apply(products, found.step);
+  }
+
+  template <int kColumns, int kChannels, class Use>
+  DEVICE void venture(Fragment<kColumns>& scores, Fragment<kChannels>& weighted_sum, Use use) {
+    softmax_.venture(scores, weighted_sum, use);
   }
 
   // Brings the weighted sum so far to the scale of the latest weights.

@@ -95,8 +95,9 @@ DEVICE void store_dv(const Attention& call, const Tile& strip, Fragment<kColumns
 // The query heads whose scores a tile takes part in: its own, or its share of those that read its keys.
 template <bool kKeyRows>
 DEVICE Interval query_heads_of(const Attention& call, const Tile& tile) {
-  const int count = kKeyRows ? call.heads_per_share : 1;
-  return {tile.head * count, (tile.head + 1) * count};
+  if constexpr (!kKeyRows) return {tile.head, tile.head + 1};
+  const int before = tile.head * call.heads_per_kv_head;
+  return {divided(before, call.by_shares), divided(before + call.heads_per_kv_head, call.by_shares)};
 }
 
 // The head in which a tile's own rows are read.

@@ -5,22 +5,68 @@
 #include "ptx/cp_async.cuh"
 #include "tile/tensor_rows.cuh"
 
+// A row of fp8 lands as it is, in the first half of its row of the stage.
+template <int kColumns>
+DEVICE auto& landing_of(SwizzledTile<Factor, kTileKeys, kColumns>& stage) {
+  return reinterpret_cast<SwizzledTile<Factor, kTileKeys, kColumns * sizeof(CacheElement) / 2>&>(stage);
+}
+
+// Which of eight rows a quad copies. Those of two neighbours are 4 apart, which puts them into different banks.
+DEVICE int row_of_quad() { return lane_index() / 8 + lane_index() / 4 % 2 * 4; }
+
+// This lane's entries of the page table for a tile of keys: that of one box, or those of one row in 32. They are best
+// asked for a step ahead, since the answer queues behind all copies that were asked for before.
+class PageEntries {
+ public:
+  static constexpr int kCount = kLoadsRows ? (kTileKeys + 31) / 32 : 1;
+
+  DEVICE PageEntries(const Attention& call, const CachedKeys& cached, int first_key) : first_key_(first_key) {
+    UNROLL
+    for (int entry = 0; entry < kCount; ++entry)
+      pages_[entry] = (is_wanted(cached, entry) ? slot_of(call, cached.sequence, key(entry)) : kNowhere).page;
+  }
+
+  DEVICE int key(int entry) const { return first_key_ + row(entry); }
+  DEVICE Slot slot(const Attention& call, int entry) const { return {pages_[entry], row_in_page(call, key(entry))}; }
+
+  // For the whole tile.
+  DEVICE bool lacks_page(const Attention& call, const CachedKeys& cached) const {
+    bool lacks = false;
+    UNROLL
+    for (int entry = 0; entry < kCount; ++entry) lacks |= is_wanted(cached, entry) & !slot(call, entry).exists(call);
+    return __any_sync(kAllLanes, lacks);
+  }
+
+ private:
+  static DEVICE int row(int entry) {
+    return kLoadsRows ? 32 * entry + lane_index() % 4 * 8 + row_of_quad() : lane_index() * kBoxKeys;
+  }
+
+  DEVICE bool is_wanted(const CachedKeys& cached, int entry) const {
+    return row(entry) < kTileKeys && cached.keys.meets({key(entry), key(entry) + kBoxKeys});
+  }
+
+  int first_key_;
+  PageNumber pages_[kCount];
+};
+
 // Through a tensor map, in boxes of `kBoxKeys` keys that never straddle two pages. Each of the first lanes takes a box.
 // One that is before the window or has no page arrives as zeros.
 class PageBox {
  public:
-  DEVICE PageBox(const Attention& call, const Tensor&, const CachedKeys& cached, int first_key) {
-    const int key = first_key + lane_index() * kBoxKeys;
-    const bool wanted = lane_index() < kTileKeys / kBoxKeys && cached.keys.meets({key, key + kBoxKeys});
-    const Slot slot = wanted ? slot_of(call, cached.sequence, key) : kNowhere;
+  static constexpr int kArrivals = 1;
+
+  DEVICE PageBox(const Attention& call, const Tensor&, const CachedKeys& cached, const PageEntries& entries) {
+    const Slot slot = entries.slot(call, 0);
     rows_ = {0, cached.head, 0, 0};
-    if (slot.exists(call)) rows_ = {int(slot.page), cached.head, slot.row, cached.keys.stop - key};
+    if (slot.exists(call)) rows_ = {int(slot.page), cached.head, slot.row, cached.keys.stop - entries.key(0)};
   }
 
-  template <class Stage>
-  DEVICE void load(Stage& stage, const RowMap& map, Barrier& barrier) const {
-    if (lane_index() == 0) barrier.arrive_and_expect(sizeof(Stage));
-    if (lane_index() < kTileKeys / kBoxKeys) rows_.load_box<kBoxKeys>(stage, lane_index() * kBoxKeys, map, 0, barrier);
+  template <class Landing>
+  DEVICE void load(Landing& landing, const RowMap& map, Barrier& barrier) const {
+    if (lane_index() == 0) barrier.arrive_and_expect(sizeof(Landing));
+    if (lane_index() < kTileKeys / kBoxKeys)
+      rows_.load_box<kBoxKeys>(landing, lane_index() * kBoxKeys, map, 0, barrier);
     __syncwarp();
   }
 
@@ -28,44 +74,38 @@ class PageBox {
   TensorRows rows_;
 };
 
-// Row by row with cp.async, for pages whose boxes would be too many, and for fp8. Eight lanes take 128 bytes of a row.
+// Row by row with cp.async, for pages that are smaller than any box. A quad takes a row, and each of its lanes finds
+// one in four of their rows for all. The warp does not wait for the copies.
 class PageRows {
  public:
-  // Every lane gets all its rows now, so that only the copies are left to do once the stage is free.
-  DEVICE PageRows(const Attention& call, const Tensor& cache, const CachedKeys& cached, int first_key) : cache_(cache) {
-    constexpr int kTurns = (kTileKeys + 31) / 32;
-    Slot slots[kTurns];
+  static constexpr int kArrivals = 32 + 1;  // the last publishes what the first lane stored before
+
+  DEVICE PageRows(const Attention& call, const Tensor& cache, const CachedKeys& cached, const PageEntries& entries)
+      : cache_(cache) {
     UNROLL
-    for (int turn = 0; turn < kTurns; ++turn) slots[turn] = cached.slot(call, first_key + 32 * turn + lane_index());
-    __syncwarp();  // all the table's entries are asked for before any is waited for
-    UNROLL
-    for (int row = 0; row < kTileKeys; row += 4) {
-      const Slot slot = slots[row / 32];
-      const u32 offset = u32(cached.head) * u32(cache.head_stride / kChunk) +
-                         u32(slot.page) * u32(cache.batch_stride / kChunk) + slot.row * u32(cache.row_stride / kChunk);
-      rows_[row / 4] = __shfl_sync(kAllLanes, slot.exists(call) ? offset : kNoRow, row % 32 + lane_index() / 8);
+    for (int entry = 0; entry < entries.kCount; ++entry) {
+      const Slot slot = entries.slot(call, entry);
+      const u32 offset = u32(cached.head) * in_chunks(cache.head_stride) +
+                         u32(slot.page) * in_chunks(cache.batch_stride) + slot.row * in_chunks(cache.row_stride);
+      rows_[entry] = slot.exists(call) ? offset : kNoRow;
     }
   }
 
   template <int kColumns>
-  DEVICE void load(SwizzledTile<Element, kTileKeys, kColumns>& stage, const RowMap&, Barrier& barrier) const {
-    const Chunks chunks(stage, goes_right_first());
-    const auto* origin = static_cast<const Vector<u32, 4>*>(cache_.data) + lane_index() % 8;
+  DEVICE void load(SwizzledTile<Factor, kTileKeys, kColumns>& landing, const RowMap&, Barrier& barrier) const {
+    const int own_chunk = lane_index() % 4;
+    const u32 own = shared_address(opaque(landing.at(row_of_quad(), 8 * own_chunk)));
+    const auto* origin = opaque_global(static_cast<const Vector<u32, 4>*>(cache_.data) + own_chunk);
     UNROLL
-    for (int row = 0; row < kTileKeys; row += 4) {
-      const auto* source = origin + rows_[row / 4];
+    for (int row = 0; row < kTileKeys; row += 8) {
+      const u32 offset = __shfl_sync(kAllLanes, rows_[row / 32], row % 32 / 8, 4);
       UNROLL
-      for (int column = 0; column < kColumns; column += 8 * kChunk) {
-        if (!is_inside<kColumns>(column)) break;
-        const bool has_channels = column + 8 * kChunk <= kColumns - 8 || own_column() + column < cache_.channels;
-        cp_async(chunks.at(row, column), source + column / kChunk, rows_[row / 4] != kNoRow && has_channels);
+      for (int chunk = 0; chunk < kColumns / 8; chunk += 4) {
+        const bool has_channels = 8 * (chunk + 4) < kColumns || (own_chunk + chunk) * kChunk < cache_.channels;
+        cp_async(landing.moved(own, row, 8 * chunk), origin + offset + chunk, offset != kNoRow && has_channels);
       }
     }
-    cp_async_commit();
-    cp_async_wait<0>();
-    if constexpr (kIsQuantized) widen_in_place(stage);
-    fence_async_proxy();
-    __syncwarp();
+    barrier.arrive_after_cp_async();
     if (lane_index() == 0) barrier.arrive();
   }
 
@@ -73,55 +113,10 @@ class PageRows {
   static constexpr int kChunk = 16 / sizeof(CacheElement);
   static constexpr u32 kNoRow = ~0u;
 
-  // This lane's chunks of a stage, in every fourth row. With `right`, the ones next to them.
-  struct Chunks {
-    Element* firsts[2];  // of the two swizzles that its rows alternate between
-
-    template <class Stage>
-    DEVICE Chunks(Stage& stage, bool right) {
-      const int row = lane_index() / 8, column = own_column() % (stage.kSlabs * 64) + 8 * right;
-      firsts[0] = opaque(stage.at(row, column)), firsts[1] = opaque(stage.at(row + 4, column));
-    }
-
-    DEVICE Vector<u32, 4>* at(int row, int column) const {
-      return reinterpret_cast<Vector<u32, 4>*>(firsts[row / 4 % 2] + column * kTileKeys + row / 8 * 8 * 64);
-    }
-  };
-
-  static DEVICE int own_column() { return lane_index() % 8 * kChunk; }
-
-  template <int kColumns>
-  static DEVICE bool is_inside(int column) {
-    return !kIsQuantized || column + 8 * kChunk <= kColumns || column + own_column() < kColumns;
-  }
-
-  // A chunk of fp8 widens into two, and lands in one of them. The lanes of two slabs differ in which, to use all banks.
-  static DEVICE bool goes_right_first() { return kIsQuantized && lane_index() % 8 >= 4; }
-
-  template <int kColumns>
-  static DEVICE void widen_in_place(SwizzledTile<Element, kTileKeys, kColumns>& stage) {
-    const bool right = goes_right_first();
-    const Chunks landed(stage, right), beside(stage, !right);
-    NO_UNROLL
-    for (int column = 0; column < kColumns && is_inside<kColumns>(column); column += 8 * kChunk) {
-      NO_UNROLL
-      for (int group = 0; group < kTileKeys / 16; ++group) {
-        const int offset = group * 16 * 8;  // in chunks
-        Vector<u32, 4> bytes[4];
-        UNROLL
-        for (int turn = 0; turn < 4; ++turn) bytes[turn] = landed.at(4 * turn, column)[offset];
-        UNROLL
-        for (int turn = 0; turn < 4; ++turn) {
-          const Vector<u32, 4>& words = bytes[turn];
-          landed.at(4 * turn, column)[offset] = widen_eight(right ? words[2] : words[0], right ? words[3] : words[1]);
-          beside.at(4 * turn, column)[offset] = widen_eight(right ? words[0] : words[2], right ? words[1] : words[3]);
-        }
-      }
-    }
-  }
+  static DEVICE u32 in_chunks(i64 stride) { return u64(stride) / kChunk; }
 
   const Tensor& cache_;
-  u32 rows_[kTileKeys / 4];  // in chunks of 16 bytes from the start of the cache
+  u32 rows_[PageEntries::kCount];  // in chunks of 16 bytes from the start of the cache
 };
 
 using PageLoad = Either<kLoadsRows, PageRows, PageBox>;

@@ -18,11 +18,13 @@ DEVICE PageNumber page_at(const Attention& call, int sequence, int entry) {
   return element_at<PageNumber>(table, sequence * table.batch_strides[0] + entry * table.key_stride);
 }
 
+DEVICE int row_in_page(const Attention& call, int key) {
+  return kIsPaged ? key - divided(key, call.by_page_size) * call.page_size : key;
+}
+
 // The key lies inside the capacity. Nothing here waits for the table's answer.
 DEVICE Slot slot_of(const Attention& call, int sequence, int key) {
-  if constexpr (!kIsPaged) return {sequence, key};
-  const int entry = u32(key) / u32(call.page_size);
-  return {page_at(call, sequence, entry), key - entry * call.page_size};
+  return {kIsPaged ? page_at(call, sequence, divided(key, call.by_page_size)) : sequence, row_in_page(call, key)};
 }
 
 template <class Stored>
@@ -41,7 +43,7 @@ struct CachedKeys {
   }
 };
 
-// All keys that the sequence of a tile of queries may see. What lies before its window may be NaN.
+// All keys that the sequence of a tile of queries may see. Pages wholly before its window may hold NaN.
 DEVICE CachedKeys cached_keys(const Attention& call, const Tile& tile) {
   const Interval keys = {columns_in_window<false>(call, tile.sequence, 0).start, tile.sequence.keys.length};
   return {tile.sequence.index, kv_head_of(call, tile.head), keys};
@@ -51,8 +53,8 @@ DEVICE CachedKeys cached_keys(const Attention& call, const Tile& tile) {
 DEVICE bool lacks_pages(const Attention& call, const Tile& tile) {
   const CachedKeys cached = cached_keys(call, tile);
   if (cached.keys.start >= cached.keys.stop) return false;
-  const int first = u32(cached.keys.start) / u32(call.page_size),
-            last = u32(cached.keys.stop - 1) / u32(call.page_size);
+  const int first = divided(cached.keys.start, call.by_page_size),
+            last = divided(cached.keys.stop - 1, call.by_page_size);
   bool lacks = false;
   _Pragma("unroll 4") for (int entry = first + lane_index(); entry <= last; entry += 32) {
     lacks |= !Slot{page_at(call, cached.sequence, entry), 0}.exists(call);

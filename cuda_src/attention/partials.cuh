@@ -58,10 +58,10 @@ struct UnitRows {
   int head, first_row;
 
   DEVICE int query_of(const Attention& call, int row) const {
-    return u32(first_row + row) / u32(call.heads_per_kv_head);
+    return divided(first_row + row, call.by_heads_per_kv_head);
   }
   DEVICE int head_of(const Attention& call, int row) const {
-    return head * call.heads_per_kv_head + u32(first_row + row) % u32(call.heads_per_kv_head);
+    return (head - query_of(call, row)) * call.heads_per_kv_head + first_row + row;
   }
 
   // Writes four channels of the output, and lse along with the first.

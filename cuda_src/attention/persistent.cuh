@@ -59,8 +59,10 @@ class Mailbox {
     return __any_sync(kAllLanes, storage_.exists[ring_.stage()]);
   }
 
+  DEVICE const Tile& peek() const { return storage_.tiles[ring_.stage()]; }
+
   DEVICE Tile take() {
-    const Tile tile = storage_.tiles[ring_.stage()];
+    const Tile tile = peek();
     ring_.release();
     return tile;
   }

@@ -1,7 +1,7 @@
 // Which tile a ticket stands for. Tickets are served in rising order, by persistent blocks or by the hardware.
 #pragma once
 
-#include "attention/pages.cuh"
+#include "attention/sequence.cuh"
 
 // Packed rows fall into segments: those before the first offset, one for each sequence, and those after the last.
 DEVICE int segment_begin(const Attention& call, const Option& offsets, int total, int segment) {
@@ -48,13 +48,17 @@ DEVICE Tile locate_packed(const Attention& call, int head, int number) {
 }
 
 // The heads of all sequences form groups whose streamed rows fit L2 together. Inside a group the tiles with the most
-// causal work come first, and the one smaller group comes before all others, so that the last tiles to run are short.
+// causal work come first. The one smaller group comes before all others, and the last may be larger, so that the last
+// tiles to run are short.
 template <bool kKeyRows, int kRows>
-DEVICE Tile place_ticket(const Attention& call, int ticket) {
+DEVICE Tile locate(const Attention& call, int ticket) {
   const Schedule& schedule = call.schedule;
   const u32 tiles = schedule.tiles, left = schedule.tickets - 1 - ticket;
-  const u32 first = left / (schedule.group * tiles) * schedule.group, place = left - first * tiles;
-  const u32 size = min(u32(schedule.group), schedule.units - first), unit = first + place % size;
+  const u32 extra = schedule.last_group - schedule.group;
+  const u32 later = max(int(left - extra * tiles), 0) / (schedule.group * tiles);  // groups
+  const u32 first = later ? later * schedule.group + extra : 0;
+  const u32 size = min(later ? u32(schedule.group) : u32(schedule.last_group), schedule.units - first);
+  const u32 place = left - first * tiles, unit = first + place % size;
   const int number = kKeyRows ? tiles - 1 - place / size : place / size;
   if constexpr (kPacked) return locate_packed<kKeyRows, kRows>(call, unit, number);
 
@@ -70,11 +74,4 @@ DEVICE Tile place_ticket(const Attention& call, int ticket) {
 template <bool kKeyRows>
 DEVICE bool has_rows(const Tile& tile) {
   return !kPacked || u32(tile.first_row) < u32(tile.sequence.row_side<kKeyRows>().rows);
-}
-
-template <bool kKeyRows, int kRows>
-DEVICE Tile locate(const Attention& call, int ticket) {
-  Tile tile = place_ticket<kKeyRows, kRows>(call, ticket);
-  if constexpr (kIsPaged) tile.sequence.lacks_pages = has_rows<kKeyRows>(tile) && lacks_pages(call, tile);
-  return tile;
 }

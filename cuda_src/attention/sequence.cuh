@@ -16,8 +16,7 @@ struct Side {
 struct Sequence {
   int index;  // the flat batch index, or the packed sequence's number; negative for rows that belong to none
   Side queries, keys;
-  int offset;        // query i stands at position i + offset
-  bool lacks_pages;  // in a paged cache; known only to the sequences of tiles from `locate`
+  int offset;  // query i stands at position i + offset
 
   DEVICE int batch() const { return kPacked ? 0 : index; }
 
@@ -75,7 +74,7 @@ struct Strip {
 };
 
 // The key/value head that a query head reads.
-DEVICE int kv_head_of(const Attention& call, int head) { return u32(head) / u32(max(call.heads_per_kv_head, 1)); }
+DEVICE int kv_head_of(const Attention& call, int head) { return divided(head, call.by_heads_per_kv_head); }
 
 // Writes a strip's fragment as the channels from `first_channel` on, in the rows that the sequence has.
 template <bool kKeyRows, int kColumns>

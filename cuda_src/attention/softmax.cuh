@@ -1,8 +1,9 @@
 // The online softmax of a strip of queries.
 //
 // Weights are 2^(to_exponent * (score - anchor)). Any anchor gives the same quotient in the end, so it is the row's
-// maximum only roughly: it moves when a score exceeds it by `headroom`, where the weight would pass 2^8. Most tiles
-// then need no maximum across lanes, and no rescaling of the output.
+// maximum only roughly: it moves when weights grow too large. Most tiles then need no maximum across lanes, and no
+// rescaling of the output. `survey` tells that from the scores, which may exceed the anchor by `headroom`, for weights
+// of 2^8. `venture` tells it from the sum of the weights, which is needed anyway.
 #pragma once
 
 #include "attention/arrays.cuh"
@@ -26,23 +27,57 @@ class Softmax {
   };
 
   DEVICE explicit Softmax(const Attention& call)
-      : to_exponent_(factors(call).to_exponent), headroom_(factors(call).headroom), far_(factors(call).far) {}
+      : to_exponent_{factors(call).to_exponent, factors(call).to_exponent},
+        headroom_(factors(call).headroom),
+        far_(factors(call).far) {}
+
+  // Takes on factors that the scores lack, which are not negative. Only the first tile may then be surveyed. The
+  // addition keeps a hidden score's exponent from being NaN.
+  DEVICE void absorb(const Real (&scales)[2]) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) to_exponent_[half] = to_exponent_[half] * scales[half] + 1e-30f;
+  }
 
   // Moves the anchors if the scores need it. `rescale` must see the weighted sum of earlier tiles before these are
   // added.
   template <bool kFirst, int kColumns>
   DEVICE void survey(Fragment<kColumns>& scores) {
     moved_ = false;
-    if (kFirst || __any_sync(kAllLanes, !(clearly_fits(scores, 0) & clearly_fits(scores, 1)))) move_anchors(scores);
+    if (kFirst || __any_sync(kAllLanes, !(clearly_fits(scores, 0) & clearly_fits(scores, 1))))
+      move_anchors(scores, {headroom_, headroom_});
   }
 
   // Turns surveyed scores into weights.
   template <int kColumns>
   DEVICE void exponentiate(Fragment<kColumns>& scores) {
     scores.for_each([&](Real& score, int half, int) {
-      score = fast_exp2(multiply_add(score, to_exponent_, -shift_[half]));
+      score = fast_exp2(multiply_add(score, to_exponent_[half], -shift_[half]));
       sum_[half] += score;
     });
+  }
+
+  // Does the work of `survey`, `exponentiate` and `rescale` for a tile after the first, and hands the weights to `use`.
+  // If they prove too large, it does so a second time.
+  template <int kColumns, int kChannels, class Use>
+  DEVICE void venture(Fragment<kColumns>& scores, Fragment<kChannels>& weighted_sum, Use use) {
+    Real sums[2] = {0, 0};
+    auto attempt = [&] {
+      Fragment<kColumns> weights = scores;
+      weights.for_each([&](Real& weight, int half, int slot) {
+        weight = fast_exp2(multiply_add(weight, to_exponent_[half], -shift_[half]));
+        sums[half] = slot == 0 ? weight : sums[half] + weight;
+      });
+      use(weights);
+    };
+    auto fits = [&](int half) { return sums[half] <= limit_[half]; };
+    attempt();
+    if (__builtin_expect(!__all_sync(kAllLanes, fits(0) & fits(1)), false)) {
+      auto headroom = [&](int half) { return quad_max(Real(!fits(half))) ? 0 : infinity(); };
+      move_anchors(scores, {headroom(0), headroom(1)});
+      weighted_sum.scale_rows(correction_);
+      attempt();
+    }
+    sum_[0] += sums[0], sum_[1] += sums[1];
   }
 
   template <int kColumns>
@@ -51,10 +86,13 @@ class Softmax {
   }
 
   DEVICE Mass mass(int half) const {
-    return {multiply_add(subtracted(anchor_[half]), to_exponent_, shift_[half]), quad_sum(sum_[half])};
+    return {multiply_add(subtracted(anchor_[half], half), to_exponent_[half], shift_[half]), quad_sum(sum_[half])};
   }
 
  private:
+  static constexpr Real kLargestSum = 1024;
+  static constexpr Real kFar = 4096;  // in the exponent; `far_` is the same in scores that lack no factor
+
   // Against a limit that is not negative, floats compare as their bits do, and Hopper takes the largest of three
   // integers in one instruction. Other limits, and far ones, are left to `move_anchors`.
   template <int kColumns>
@@ -69,7 +107,7 @@ class Softmax {
 
   // Each row decides for itself, so that its bits do not depend on its neighbours.
   template <int kColumns>
-  DEVICE void move_anchors(Fragment<kColumns>& scores) {
+  DEVICE void move_anchors(Fragment<kColumns>& scores, const Real (&headrooms)[2]) {
     bool moved = false;
     Real bases[2];
     UNROLL
@@ -78,15 +116,16 @@ class Softmax {
       UNROLL
       for (int slot = 1; slot < kColumns / 4; ++slot) top = larger(top, scores(half, slot));
       top = quad_max(top);
-      const bool moves = top > anchor_[half] + headroom_;
-      const Real anchor = moves ? top : anchor_[half], shift = is_far(anchor) ? 0 : anchor * to_exponent_;
-      const Real change =
-          multiply_add(subtracted(anchor_[half]) - subtracted(anchor), to_exponent_, shift_[half] - shift);
+      const bool moves = top > anchor_[half] + headrooms[half];
+      const Real anchor = moves ? top : anchor_[half], shift = is_far(anchor, half) ? 0 : anchor * to_exponent_[half];
+      const Real change = multiply_add(subtracted(anchor_[half], half) - subtracted(anchor, half), to_exponent_[half],
+                                       shift_[half] - shift);
       correction_[half] = moves ? fast_exp2(change) : 1;
       sum_[half] *= correction_[half];
       anchor_[half] = anchor;
       shift_[half] = shift;
-      bases[half] = anchor == -infinity() ? 0 : subtracted(anchor);
+      limit_[half] = is_far(anchor, half) ? -1 : kLargestSum;
+      bases[half] = anchor == -infinity() ? 0 : subtracted(anchor, half);
       moved |= moves;
     }
     moved_ = __any_sync(kAllLanes, moved);
@@ -96,13 +135,14 @@ class Softmax {
   }
 
   // The rounding of a far anchor's shift would overflow the exponent, so it is subtracted from the scores instead.
-  DEVICE bool is_far(Real anchor) const { return magnitude(anchor) >= far_; }
-  DEVICE Real subtracted(Real anchor) const { return is_far(anchor) ? anchor : 0; }
+  DEVICE bool is_far(Real anchor, int half) const { return magnitude(anchor * to_exponent_[half]) >= kFar; }
+  DEVICE Real subtracted(Real anchor, int half) const { return is_far(anchor, half) ? anchor : 0; }
 
-  Real to_exponent_, headroom_, far_;
+  Real to_exponent_[2], headroom_, far_;
   Real anchor_[2] = {-infinity(), -infinity()};
   Real shift_[2] = {0, 0};
-  Real sum_[2] = {0, 0};  // of this lane's weights
+  Real sum_[2] = {0, 0};      // of this lane's weights
+  Real limit_[2] = {-1, -1};  // of a lane's sum over one tile; no sum fits a far anchor, or none
   Real correction_[2];
   bool moved_;
 };

@@ -5,7 +5,7 @@
 
 struct Step {
   int first_column;
-  bool partial;  // `mask`, `key_range` or a missing page may hide some of it
+  bool partial;  // `mask` or `key_range` may hide some of it, or a page that its loader missed
 };
 
 // Every warp that needs the steps walks for itself, all its lanes together, and all come to the same ones.
@@ -27,10 +27,9 @@ class Walk {
   // With no more to come, this gives the first tile, for kernels that need one step even if all of it is hidden.
   DEVICE Step next() {
     if (!more()) return {0, true};
-    const bool lacks_pages = kIsPaged && tile_.sequence.lacks_pages;
-    if constexpr (!kSparse) return {--end_ * kColumns, lacks_pages};
+    if constexpr (!kSparse) return {--end_ * kColumns, false};
     const int bit = 31 - __clz(visible_);
-    const Step step = {(end_ + bit) * kColumns, lacks_pages || (partial_ >> bit & 1)};
+    const Step step = {(end_ + bit) * kColumns, bool(partial_ >> bit & 1)};
     visible_ ^= 1u << bit;
     look_ahead();
     return step;

@@ -11,11 +11,11 @@
 // rows.
 //
 // Shared memory. A ring each for the rows and the columns. For dq, two tiles of score gradients, used in turn, and a
-// ring of one stage for the shares on their way out. An outbox for each warp's results, if there is room.
+// ring for the shares on their way out. An outbox for each warp's results, if there is room.
 //
-// Barriers. The rings' are as in the forward pass. A named barrier tells each warpgroup that the other's score
-// gradients are written, and thereby that it has done with those of the step before. With no dq to add, the
-// warpgroups take turns instead, so that the arithmetic of one runs under the products of the other.
+// Barriers. The rings' are as in the forward pass. The two warpgroups take turns, so that the arithmetic of one runs
+// under the products of the other. The second multiplies all of a step's dq, since its turn comes when the score
+// gradients of both are written.
 #include "attention/column_statistics.cuh"
 #include "attention/dq_sums.cuh"
 #include "attention/persistent.cuh"
@@ -28,9 +28,8 @@ static_assert(kThreads == kWarpgroupThreads + 32 * kConsumerWarps);
 static_assert(kKeyRows || !(kSumsDv || kAddsDq || kReadsAhead));
 static_assert(kSumsScoring || !kOverlaps);
 
-// The warpgroups share a step's dq by queries if there are 128, and otherwise by channels.
-constexpr bool kDqByQueries = kTileColumns == 2 * kWarpgroupRows;
-static_assert(!kAddsDq || kDqByQueries || kTileColumns == kWarpgroupRows);
+constexpr int kDqShares = kAddsDq ? kTileColumns / kWarpgroupRows : 1;  // a step's, each of 64 queries
+static_assert(!kAddsDq || kTileColumns % kWarpgroupRows == 0);
 
 using ColumnWalk = Walk<kKeyRows, kTileRows, kTileColumns>;
 
@@ -45,28 +44,32 @@ struct Shared {
   Maybe<kSumsScoring, SwizzledTile<Element, kTileRows, kValueSize>[kRowStages]> weighing_rows;
   Maybe<kAddsDq, SwizzledTile<Element, kTileRows, kTileColumns>[2]> gradients;
   Outboxes<kConsumerWarps> outboxes;
-  Maybe<kAddsDq, LaneSums[kConsumerWarps][kDqColumns / 8][32]> dq;
+  Maybe<kAddsDq, LaneSums[kDqShares][4][kHeadSize / 8][32]> dq;
   Maybe<kKeyRows, ColumnStatistics<kTileColumns>[kStages]> statistics;
   RingBarriers<kRowStages> row_barriers;
   RingBarriers<kStages> column_barriers;
-  RingBarriers<1> dq_barriers;
+  RingBarriers<kDqShares> dq_barriers;
   Mailbox::Storage mailbox;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-// Where a warp's share of a step's dq starts.
-DEVICE int dq_query_of(int warp) { return (kDqByQueries ? warp : warp % 4) * kStripRows; }
-DEVICE int dq_channel_of(int warp) { return kDqByQueries ? 0 : warp / 4 * kDqColumns; }
+// The tile in another head. Unless it is pinned, the heads share what follows from it, which takes registers to keep.
+DEVICE Tile afresh(const Tile& tile, int head) {
+  u32 first_row = tile.first_row;
+  pin(first_row);
+  return {tile.sequence, head, int(first_row)};
+}
 
 // Calls visit(tile, first_column) for each step of the block, with the tile's head set to that step's query head.
 template <class Visit>
 DEVICE void for_each_step(const Attention& call, Mailbox mailbox, bool asks, Visit visit) {
   while (mailbox.has_next()) {
-    Tile tile = mailbox.take();
+    const Tile tile = mailbox.take();
     const Interval heads = query_heads_of<kKeyRows>(call, tile);
-    for (tile.head = heads.start; tile.head < heads.stop; ++tile.head) {
+    for (int head = heads.start; head < heads.stop; ++head) {
+      const Tile of_head = afresh(tile, head);
       NO_UNROLL
-      for (ColumnWalk walk(call, tile); walk.more();) visit(tile, walk.next().first_column);
+      for (ColumnWalk walk(call, of_head); walk.more();) visit(of_head, walk.next().first_column);
     }
     if (asks) mailbox.ask_for_next();
   }
@@ -138,51 +141,50 @@ DEVICE void prefetch_for_statistics(const HopperParams& params, Shared& shared) 
 
 // The fence and the wait take hundreds of cycles, which the warps that feed the tensor cores cannot spare.
 DEVICE void add_dq(const Attention& call, Shared& shared) {
-  Ring<1> ring(shared.dq_barriers);
+  Ring<kDqShares> ring(shared.dq_barriers);
   for_each_step(call, Mailbox(shared.mailbox), false, [&](const Tile& tile, int first) {
-    ring.wait_until_filled();
-    if (elect_one()) {
-      fence_async_proxy();
-      NO_UNROLL
-      for (int warp = 0; warp < kConsumerWarps; ++warp) {
-        const Tile strip = {tile.sequence, tile.head, first + dq_query_of(warp)};
-        const int channel = dq_channel_of(warp),
-                  bytes = min(kHeadSize - channel, kDqColumns) * kStripRows * sizeof(float);
-        if (strip.first_row < tile.sequence.queries.length && channel < kHeadSize) {
-          bulk_add(dq_sums_of(call, strip, channel)->values, shared.dq[warp][0][0].values, bytes);
-        }
+    NO_UNROLL
+    for (int query = first; query < first + kTileColumns; query += kWarpgroupRows, ring.release()) {
+      const int strips = ceil_div(min(tile.sequence.queries.length - query, kWarpgroupRows), kStripRows);
+      auto& share = shared.dq[ring.stage()];
+      ring.wait_until_filled();
+      if (strips > 0 && elect_one()) {
+        fence_async_proxy();
+        bulk_add(dq_sums_of(call, {tile.sequence, tile.head, query})->values, share[0][0][0].values,
+                 strips * sizeof(share[0]));
+        bulk_commit();
+        bulk_wait_read<0>();
       }
-      bulk_commit();
-      bulk_wait_read<0>();
     }
-    ring.release();
   });
 }
 
-// One warp's part in the product that gives a step's share of dq.
-class DqShare {
+// One warp's part in the product that gives a step's dq.
+class DqProduct {
  public:
-  DEVICE DqShare(Shared& shared, int warp) : shared_(shared), ring_(shared.dq_barriers), warp_(warp) {}
+  DEVICE DqProduct(Shared& shared, int warp) : shared_(shared), ring_(shared.dq_barriers), warp_(warp) {}
 
-  DEVICE void start(Fragment<kDqColumns>& dq, const RoundedFragment<kTileColumns>& gradients,
-                    const SwizzledTile<Element, kTileRows, kHeadSize>& keys) {
-    auto& all_gradients = shared_.gradients[turn_ ^= 1];
-    UNROLL
-    for (int step = 0; step < kTileColumns / 16; ++step) {
-      store_shared(all_gradients, warp_ * kStripRows, 16 * step, gradients.steps[step]);
-    }
+  DEVICE void put(const RoundedFragment<kTileColumns>& gradients) {
+    turn_ ^= 1;
+    store_shared(shared_.gradients[turn_], warp_, gradients);
     fence_async_proxy();
-    named_barrier_wait(1, 32 * kConsumerWarps);
-    start_product<kTileRows>(dq, columns_of(all_gradients, dq_query_of(warp_ / 4 * 4)),
-                             columns_of(keys, dq_channel_of(warp_)));
   }
 
-  DEVICE void hand_over(Fragment<kDqColumns>& dq) {
-    ring_.wait_until_free();
-    finish_products<1>(dq);
+  DEVICE void start(Fragment<kHeadSize> (&dq)[kDqShares], const SwizzledTile<Element, kTileRows, kHeadSize>& keys) {
     UNROLL
-    for (int eighth = 0; eighth < kDqColumns / 8; ++eighth)
-      shared_.dq[warp_][eighth][lane_index()] = lane_sums(dq, eighth);
+    for (int share = 0; share < kDqShares; ++share)
+      start_product<kTileRows>(dq[share], columns_of(shared_.gradients[turn_], share * kWarpgroupRows),
+                               columns_of(keys));
+  }
+
+  // `kLater` products have been started since this share's.
+  template <int kLater>
+  DEVICE void hand_over(Fragment<kHeadSize>& share) {
+    ring_.wait_until_free();
+    finish_products<kLater>(share);
+    UNROLL
+    for (int eighth = 0; eighth < kHeadSize / 8; ++eighth)
+      shared_.dq[ring_.stage()][warp_ % 4][eighth][lane_index()] = lane_sums(share, eighth);
     __syncwarp();
     if (lane_index() == 0) ring_.filled().arrive();
     ring_.advance();
@@ -190,17 +192,18 @@ class DqShare {
 
  private:
   Shared& shared_;
-  Ring<1> ring_;
+  Ring<kDqShares> ring_;
   int warp_, turn_ = 0;
 };
 
+template <bool kMultipliesDq>
 DEVICE void sum_gradients(const HopperParams& params, Shared& shared, int warp) {
   const Attention& call = params.call;
-  const int first_row = warp / 4 * kWarpgroupRows;
+  const int warpgroup = kAddsDq ? kMultipliesDq : warp / 4, first_row = warpgroup * kWarpgroupRows;
   Ring<kRowStages> row_ring(shared.row_barriers);
   Ring<kStages> ring(shared.column_barriers);
-  DqShare dq_share(shared, warp);
-  const Turns<kAddsDq ? 1 : 2> turns(warp / 4);
+  DqProduct dq_product(shared, warp);
+  const Turns<2> turns(warpgroup);
 
   for (Mailbox mailbox(shared.mailbox); mailbox.has_next();) {
     const Tile tile = mailbox.take(), own = tile.from_row(warp * kStripRows);
@@ -214,9 +217,10 @@ DEVICE void sum_gradients(const HopperParams& params, Shared& shared, int warp) 
 
     const Interval heads = query_heads_of<kKeyRows>(call, tile);
     for (int head = heads.start; head < heads.stop; ++head) {
-      const BackwardStrip<kKeyRows> strip(call, own.with_head(head));
+      const Tile of_head = afresh(tile, head);
+      const BackwardStrip<kKeyRows> strip(call, of_head.from_row(warp * kStripRows));
       NO_UNROLL
-      for (ColumnWalk walk(call, tile.with_head(head)); walk.more(); ring.release()) {
+      for (ColumnWalk walk(call, of_head); walk.more(); ring.release()) {
         const Step step = walk.next();
         const Columns& columns = shared.columns[ring.stage()];
         const auto& statistics = shared.statistics[ring.stage()];
@@ -245,13 +249,27 @@ DEVICE void sum_gradients(const HopperParams& params, Shared& shared, int warp) 
           rounded_gradients = rounded(gradients);
         }
 
-        Fragment<kDqColumns> dq;
-        turns.wait();
+        auto add_to_scoring_sum = [&] {
+          start_adding_product(scoring_sum, rounded_gradients, columns_of(columns.scoring));
+        };
         if constexpr (kSumsDv) start_adding_product(dv, weights, columns_of(columns.weighing));
-        if constexpr (kAddsDq) dq_share.start(dq, rounded_gradients, scoring_rows);
-        if constexpr (kSumsScoring) start_adding_product(scoring_sum, rounded_gradients, columns_of(columns.scoring));
-        turns.pass();
-        if constexpr (kAddsDq) dq_share.hand_over(dq);
+        if constexpr (kMultipliesDq) {
+          Fragment<kHeadSize> dq[kDqShares];
+          if constexpr (kDqLast) add_to_scoring_sum();
+          dq_product.put(rounded_gradients);
+          turns.wait();
+          if constexpr (kDqLast) finish_products<0>(dv, scoring_sum);
+          dq_product.start(dq, scoring_rows);
+          turns.pass();
+          if constexpr (!kDqLast) add_to_scoring_sum();
+          if constexpr (kDqShares == 2) dq_product.hand_over<1 + !kDqLast>(dq[0]);
+          dq_product.hand_over<!kDqLast>(dq[kDqShares - 1]);
+        } else {
+          turns.wait();
+          if constexpr (kSumsScoring) add_to_scoring_sum();
+          if constexpr (kAddsDq) dq_product.put(rounded_gradients);
+          turns.pass();
+        }
         finish_products<0>();
         if constexpr (kSumsScoring) pin(scoring_sum);
         if constexpr (kSumsDv) pin(dv);
@@ -277,7 +295,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) backward_hopper(const 
     shared.mailbox.initialize(kConsumerWarps + 2 + kAddsDq);
     shared.row_barriers.initialize(1, kConsumerWarps);
     shared.column_barriers.initialize(kKeyRows ? 1 + 32 : 1, kConsumerWarps);
-    shared.dq_barriers.initialize(kConsumerWarps, 1);
+    shared.dq_barriers.initialize(4, 1);
     fence_async_proxy();
   }
   __syncthreads();
@@ -298,8 +316,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) backward_hopper(const 
     } else if (warp == 3 && kAddsDq) {
       add_dq(params.call, shared);
     }
+  } else if (kAddsDq && warp >= 8) {
+    grow_registers<504 - kLoaderRegisters - kConsumerRegisters>();  // all that the block has left
+    sum_gradients<kAddsDq>(params, shared, warp - 4);
   } else {
     grow_registers<kConsumerRegisters>();
-    sum_gradients(params, shared, warp - 4);
+    sum_gradients<false>(params, shared, warp - 4);
   }
 }

@@ -109,8 +109,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   int stage = 0;
   NO_UNROLL
   for (int turn = 0; turn < (kKeyRows ? call.heads_per_share : 1); ++turn) {
-    const Tile kept = shared.tiles[warp_index()];
-    const Tile tile = uniform(kept.with_head(query_heads_of<kKeyRows>(call, kept).start + turn));
+    Tile kept = shared.tiles[warp_index()];
+    const Interval heads = query_heads_of<kKeyRows>(call, kept);
+    if (heads.start + turn >= heads.stop) kept.sequence.queries.length = 0;  // a smaller share; leaving would spill
+    const Tile tile = uniform(kept.with_head(min(heads.start + turn, heads.stop - 1)));
     const HeadRows source = columns_for<kKeyRows>(call, tile);
     Walk<kKeyRows, kTileRows, kTileColumns> walk(call, tile);
     Step next;

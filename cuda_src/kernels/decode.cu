@@ -1,7 +1,8 @@
 // Attention of a few tokens over a KV cache, at the speed of memory: mma.sync for the products, cp.async for the loads.
 //
 // Blocks. Each works through the pieces that attention/pieces.cuh deals to it. On Hopper it starts while the kernel
-// ahead is still ending, and asks L2 for the keys that it will probably need first. It does the same between pieces.
+// ahead is still ending, and asks L2 for the keys that it will probably need first. It does the same before long
+// pieces.
 //
 // Warps. They divide each step's keys into slices. The warps of one slice load it together, and divide the tile's rows
 // into strips and wide values into bands of channels. Each has a softmax of its own, until the end of a piece.
@@ -14,6 +15,7 @@
 // where a piece starts and ends.
 #include "attention/pieces.cuh"
 #include "attention/rotary.cuh"
+#include "attention/widening.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/grid.cuh"
@@ -23,6 +25,7 @@ constexpr int kWarps = kThreads / 32, kStrips = kTileRows / kStripRows, kSliceWa
 constexpr int kSliceKeys = kTileKeys / kSlices, kValueColumns = kBands * kBandChannels;
 constexpr int kLoadedKeys = kTileKeys / kWarps;  // by one warp, in each step
 constexpr int kPrefetchedSteps = 2;
+constexpr int kFewestSteps = 16;  // of a later piece that is prefetched; a run of shorter ones is faster without
 static_assert(kWarps == kSlices * kSliceWarps && kLoadedKeys <= 32);
 
 struct Stage {
@@ -169,33 +172,16 @@ DEVICE void rotate_queries(const Attention& call, Shared& shared, const Piece& p
   }
 }
 
-// An fp8 cache is multiplied in float16. A power of two brings each row of Q into that range, and `query_scales` undo
-// it.
-DEVICE void convert_queries(const Attention& call, Shared& shared, const Piece& piece) {
-  constexpr int kLaneChannels = ceil_div(kHeadSize, 32);
+template <class Layout>  // so that only the kernels for fp8 compile it
+DEVICE void convert_queries(const Attention& call, Layout& shared, const Piece& piece) {
   const float key_scale = scale_of(call.k_scale, piece.head);
-  for (int row = warp_index(); row < kTileRows; row += kWarps) {
-    if (row >= piece.rows(call)) {
-      if (lane_index() == 0) shared.query_scales[row] = 0;
-      continue;
-    }
-    float values[kLaneChannels], top = 0;
-    UNROLL
-    for (int index = 0; index < kLaneChannels; ++index) {
-      values[index] = widen(*shared.q.at(row, min(32 * index + lane_index(), kHeadSize - 1)));
-      top = larger(top, magnitude(values[index]));
-    }
-    UNROLL
-    for (int distance = 1; distance < 32; distance *= 2) top = larger(top, __shfl_xor_sync(kAllLanes, top, distance));
-    const int excess = clamp(int(__float_as_uint(top) >> 23) - 127 - 14, -112, 113);
-    __syncwarp();
-    UNROLL
-    for (int index = 0; index < kLaneChannels; ++index) {
-      const int channel = 32 * index + lane_index();
-      const float16 value = narrow<float16>(values[index] * __uint_as_float((127 - excess) << 23));
-      if (channel < kHeadSize) *reinterpret_cast<float16*>(shared.q.at(row, place_of_channel(channel))) = value;
-    }
-    if (lane_index() == 0) shared.query_scales[row] = key_scale * __uint_as_float((127 + excess) << 23);
+  for (int row = threadIdx.x / 4; row < kTileRows; row += kThreads / 4) {
+    const float scale = convert_query(shared.q, row, key_scale, [&](int channel, Vector<u32, 4> pairs) {
+      UNROLL
+      for (int pair = 0; pair < 4; ++pair)
+        *reinterpret_cast<u32*>(shared.q.at(row, place_of_channel(channel + 2 * pair))) = pairs[pair];
+    });
+    if (lane_index() % 4 == 0) shared.query_scales[row] = scale;
   }
 }
 
@@ -319,7 +305,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     }
 
     more = pieces.next(next);
-    if (more) prefetch_start(call, next);
+    if (more && next.keys.stop - next.first_key >= kFewestSteps * kTileKeys) prefetch_start(call, next);
     __syncthreads();
     share.hand_in();
     __syncthreads();

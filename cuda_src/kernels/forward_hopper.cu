@@ -3,62 +3,108 @@
 // Warps. In the first warpgroup, one warp finds the tiles, mails them to all others and loads Q; two load K and V.
 // Each further warpgroup owns 64 queries of the tile. They take turns on the tensor cores: in its turn, a warpgroup
 // multiplies Q with one key tile and the weights of the one before with V, and then it computes the new weights.
-// Small pages and fp8 are loaded row by row, which outlasts a step: then a second warpgroup gives each stage a warp.
+// Small pages and fp8 do not land ready for wgmma: the fourth warp fences the former, and a warpgroup widens the
+// latter.
 //
 // Shared memory. A ring each for Q, K and V. An outbox for each warp's output, if there is room.
 //
-// Barriers. A stage is filled when its bytes have landed, and free when every warp that reads it has released it.
+// Barriers. A stage is filled when its bytes are ready, and free when every warp that reads it has released it.
 #include "attention/forward.cuh"
 #include "attention/page_loads.cuh"
 #include "attention/persistent.cuh"
+#include "attention/widening.cuh"
 #include "ptx/grid.cuh"
 #include "tile/warpgroup.cuh"
 
 constexpr int kConsumers = kTileQueries / kWarpgroupRows;
-constexpr int kLoaderWarps = kWarpsPerRing > 1 ? 8 : 4;
+constexpr int kLoaderWarps = kIsQuantized ? 8 : 4, kFinishingWarps = kIsQuantized ? 4 : kLoadsRows;
 static_assert(kThreads == 32 * kLoaderWarps + kConsumers * kWarpgroupThreads);
-static_assert(kWarpsPerRing == 1 || kWarpsPerRing == kStages);
+
+// Releasing K and Q holds up the exponentials, unless it waits to go under them. A single stage, the widening of fp8
+// and dropout's long steps cannot spare that time.
+constexpr bool kReleasesEarly = kQueryStages == 1 || kIsQuantized || kHasDropout;
 
 using KeyWalk = Walk<false, kTileQueries, kTileKeys>;
 
+struct KeyBarriers : RingBarriers<kStages> {
+  Barrier landed[kStages];  // for the finishing warps
+  bool lacks_page[kStages];
+
+  DEVICE void initialize() {
+    RingBarriers::initialize(max(kFinishingWarps, 1), 4 * kConsumers);
+    for (int stage = 0; kFinishingWarps && stage < kStages; ++stage) landed[stage].initialize(PageLoad::kArrivals);
+  }
+};
+
 struct Shared {
-  SwizzledTile<Element, kTileQueries, kHeadSize> q[kQueryStages];
-  SwizzledTile<Element, kTileKeys, kHeadSize> k[kStages];
-  SwizzledTile<Element, kTileKeys, kValueSize> v[kStages];
+  SwizzledTile<Factor, kTileQueries, kHeadSize> q[kQueryStages];
+  SwizzledTile<Factor, kTileKeys, kHeadSize> k[kStages];
+  SwizzledTile<Factor, kTileKeys, kValueSize> v[kStages];
   Outboxes<4 * kConsumers> outboxes;
   RingBarriers<kQueryStages> q_barriers;
-  RingBarriers<kStages> k_barriers, v_barriers;
+  KeyBarriers k_barriers, v_barriers;
   Mailbox::Storage mailbox;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 template <class Stage>
 DEVICE void load_key_tiles(const Attention& call, Mailbox mailbox, const Tensor& tensor, const RowMap& map,
-                           Stage (&stages)[kStages], Ring<kStages> ring, int warp, bool asks) {
-  while (mailbox.has_next()) {
+                           Stage (&stages)[kStages], KeyBarriers& barriers, bool asks) {
+  for (Ring<kStages> ring(barriers); mailbox.has_next();) {
     const Tile tile = mailbox.take();
-    const TensorRows keys = key_rows(tile.with_head(kv_head_of(call, tile.head)));
     KeyWalk walk(call, tile);
-    if (asks && kLoadsRows) mailbox.ask_for_next();  // checking so many pages takes the next tile long
+    auto next = [&] {
+      if constexpr (kIsCached) {
+        return PageEntries(call, cached_keys(call, tile), next_or_outside(walk).first_column);
+      } else {
+        return next_or_outside(walk);
+      }
+    };
+    auto ahead = next();
     NO_UNROLL
-    do {
-      const Step step = walk.next();
-      if (asks && !kLoadsRows && !walk.more()) mailbox.ask_for_next();
-      if (kWarpsPerRing > 1 && ring.stage() != warp % kWarpsPerRing) {
-        // Another warp fills this stage.
-      } else if constexpr (kIsCached) {
-        const PageLoad pages(call, tensor, cached_keys(call, tile), step.first_column);
+    for (bool more = true; more; ring.advance()) {
+      more = walk.more();
+      if (asks && !more) mailbox.ask_for_next();
+      if constexpr (kIsCached) {
+        const PageLoad pages(call, tensor, cached_keys(call, tile), ahead);
+        const bool lacks_page = kIsPaged && ahead.lacks_page(call, cached_keys(call, tile));
+        ahead = next();
         ring.wait_until_free();
-        pages.load(stages[ring.stage()], map, ring.filled());
+        if (kIsPaged && lane_index() == 0) barriers.lacks_page[ring.stage()] = lacks_page;
+        pages.load(landing_of(stages[ring.stage()]), map,
+                   kFinishingWarps ? barriers.landed[ring.stage()] : ring.filled());
       } else {
         ring.wait_until_free();
         if (elect_one()) {
           ring.filled().arrive_and_expect(sizeof(Stage));
-          keys.load(stages[ring.stage()], map, step.first_column, ring.filled());
+          key_rows(tile.with_head(kv_head_of(call, tile.head)))
+              .load(stages[ring.stage()], map, ahead.first_column, ring.filled());
         }
+        __syncwarp();
+        ahead = next();
       }
-      ring.advance();
-    } while (walk.more());
+    }
+  }
+}
+
+// Readies the stages for wgmma, in the order in which it needs them.
+DEVICE void finish_key_tiles(const Attention& call, Shared& shared, int warp) {
+  Ring<kStages> k(shared.k_barriers), v(shared.v_barriers);
+  auto finish = [&](auto& stages, KeyBarriers& barriers, Ring<kStages>& ring) {
+    ring.wait_for(barriers.landed);
+    if constexpr (kIsQuantized) widen_in_place(stages[ring.stage()], warp);
+    fence_async_proxy();
+    __syncwarp();
+    if (lane_index() == 0) ring.filled().arrive();
+    ring.advance();
+  };
+  for (Mailbox mailbox(shared.mailbox); mailbox.has_next();) {
+    KeyWalk walk(call, mailbox.take());
+    NO_UNROLL
+    for (bool has_key = true, has_value = false; has_key || has_value; has_value = has_key, has_key = walk.more()) {
+      if (has_key) walk.next(), finish(shared.k, shared.k_barriers, k);
+      if (has_value) finish(shared.v, shared.v_barriers, v);
+    }
   }
 }
 
@@ -75,6 +121,21 @@ DEVICE void find_tiles_and_load_queries(const HopperParams& params, Shared& shar
   });
 }
 
+// For an fp8 cache. Each warp converts its own strip.
+DEVICE void convert_queries(SwizzledTile<Factor, kTileQueries, kHeadSize>& stage, int warp, float key_scale,
+                            Real (&scales)[2]) {
+  auto& queries = reinterpret_cast<SwizzledTile<Element, kTileQueries, kHeadSize>&>(stage);
+  UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const int row = warp * kStripRows + row_of(half);
+    scales[half] = convert_query(queries, row, key_scale, [&](int channel, Vector<u32, 4> pairs) {
+      *reinterpret_cast<Vector<u32, 4>*>(stage.at(row, channel)) = pairs;
+    });
+  }
+  fence_async_proxy();
+  named_barrier_wait(1 + kConsumers + warp / 4, kWarpgroupThreads);
+}
+
 DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
   const Attention& call = params.call;
   const int warpgroup = warp / 4;
@@ -83,6 +144,7 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
   Ring<kStages> k(shared.k_barriers), v(shared.v_barriers);
   const Turns<kConsumers> turns(warpgroup);
   Fragment<kTileKeys> scores;
+  Real query_scales[2];  // what the scores over an fp8 cache lack
 
   auto start_scores = [&] {
     start_product<kHeadSize>(scores, rows_of(shared.q[q.stage()], warpgroup * kWarpgroupRows),
@@ -95,6 +157,8 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
     has_tile = mailbox.has_next();
     if (has_tile) {
       q.wait_until_filled();
+      const Real key_scale = scale_of(call.k_scale, kv_head_of(call, mailbox.peek().head));
+      if constexpr (kIsQuantized) convert_queries(shared.q[q.stage()], warp, key_scale, query_scales);
       k.wait_until_filled();
     }
     start_scores();
@@ -108,9 +172,11 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
     ForwardStrip strip(call, own);
     auto release_inputs = [&] {
       k.release();
-      if (!walk.more()) q.release();
+      if (kReleasesEarly && !walk.more()) q.release();
     };
-    const Step first_step = next_or_outside(walk);  // with no step, all is hidden, even a NaN bias past `q_lens`
+    auto lacks_page = [&] { return kIsPaged && shared.k_barriers.lacks_page[k.stage()]; };
+    Step first_step = next_or_outside(walk);  // with no step, all is hidden, even a NaN bias past `q_lens`
+    first_step.partial |= lacks_page();
     release_inputs();
 
     // A warpgroup with no rows only keeps in step, and leaves the tensor cores to the others.
@@ -127,15 +193,31 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
         turns.pass();
         v.wait_until_filled();
       }
+      if (!kReleasesEarly) q.release();
       start_next_tile();
       finish_products<0>(scores);
       continue;
     }
 
-    const Real key_scale = scale_of(call.k_scale, kv_head_of(call, tile.head));
-    if constexpr (kIsQuantized) scores.scale_rows({key_scale, key_scale});
+    // Nor does it weigh the first steps of a tall tile, whose keys only later warpgroups may see.
+    const int stop = columns_in_window<false>(call, tile.sequence, first_row + kWarpgroupRows - 1).stop;
+    while (kTileQueries > kTileKeys && first_step.first_column >= stop && walk.more()) {
+      first_step = walk.next();
+      k.wait_until_filled();
+      turns.wait();
+      start_scores();
+      turns.pass();
+      v.wait_until_filled();
+      v.release();
+      first_step.partial |= lacks_page();
+      finish_products<0>(scores);
+      release_inputs();
+    }
+
+    if constexpr (kIsQuantized && kChangesScores) scores.scale_rows(query_scales);
+    if constexpr (kIsQuantized && !kChangesScores) strip.absorb(query_scales);
     strip.weigh<true>(scores, first_step);
-    RoundedFragment<kTileKeys> weights = rounded(scores);
+    RoundedFragment<kTileKeys> weights = rounded<Factor>(scores);
     Fragment<kValueSize> out = {};
     auto start_out = [&] {
       v.wait_until_filled();
@@ -144,22 +226,37 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
 
     NO_UNROLL
     while (walk.more()) {
-      const auto step = strip.look_up<kTileKeys>(walk.next());
+      auto found = strip.look_up<kTileKeys>(walk.next());
       k.wait_until_filled();
       turns.wait();
       start_scores();
       start_out();
       turns.pass();
+      found.step.partial |= lacks_page();
       finish_products<1>(scores);
-      release_inputs();
-      if constexpr (kIsQuantized) scores.scale_rows({key_scale, key_scale});
-      strip.weigh(scores, step);
-      pin(scores);
+      if constexpr (kReleasesEarly) release_inputs();
+      if constexpr (kIsQuantized && kChangesScores) scores.scale_rows(query_scales);
+      // Dropout leaves no registers to keep the scores for a second attempt.
+      if constexpr (kHasDropout) {
+        strip.weigh(scores, found);
+        pin(scores);
+      } else {
+        strip.score(scores, found);
+      }
       finish_products<0>(out);
       v.release();
-      weights = rounded(scores);
-      strip.rescale(out);
+      if constexpr (!kReleasesEarly) release_inputs();
+      if constexpr (kHasDropout) {
+        weights = rounded<Factor>(scores);
+        strip.rescale(out);
+      } else {
+        strip.venture(scores, out, [&](const Fragment<kTileKeys>& exact) {
+          weights = rounded<Factor>(exact);
+          pin(weights);
+        });
+      }
     }
+    if constexpr (!kReleasesEarly) q.release();
 
     // The next tile's first product runs under this tile's stores, if its Q has a place of its own.
     turns.wait();
@@ -180,10 +277,10 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_hopper(const __grid_constant__ HopperParams params) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared.mailbox.initialize(4 * kConsumers + 2 * kWarpsPerRing);
+    shared.mailbox.initialize(4 * kConsumers + 2 + kFinishingWarps);
     shared.q_barriers.initialize(1, 4 * kConsumers);
-    shared.k_barriers.initialize(1, 4 * kConsumers);
-    shared.v_barriers.initialize(1, 4 * kConsumers);
+    shared.k_barriers.initialize();
+    shared.v_barriers.initialize();
     fence_async_proxy();
   }
   __syncthreads();
@@ -192,18 +289,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_hopper(const _
 
   const int warp = warp_index();
   if (warp < kLoaderWarps) {
-    shrink_registers<kLoaderRegisters>();
+    if constexpr (kConsumers > 1) shrink_registers<kLoaderRegisters>();
     Mailbox mailbox(shared.mailbox);
     if (warp == 0) {
       find_tiles_and_load_queries(params, shared);
-    } else if (warp <= kWarpsPerRing) {
-      load_key_tiles(params.call, mailbox, params.call.k, params.k, shared.k, Ring(shared.k_barriers), warp,
-                     warp == 1 || kWarpsPerRing == 1);
-    } else if (warp <= 2 * kWarpsPerRing) {
-      load_key_tiles(params.call, mailbox, params.call.v, params.v, shared.v, Ring(shared.v_barriers), warp, false);
+    } else if (warp == 1) {
+      load_key_tiles(params.call, mailbox, params.call.k, params.k, shared.k, shared.k_barriers, true);
+    } else if (warp == 2) {
+      load_key_tiles(params.call, mailbox, params.call.v, params.v, shared.v, shared.v_barriers, false);
+    } else if (warp >= kLoaderWarps - kFinishingWarps) {
+      finish_key_tiles(params.call, shared, warp - (kLoaderWarps - kFinishingWarps));
     }
   } else {
-    grow_registers<kConsumerRegisters>();
+    if constexpr (kConsumers > 1) grow_registers<kConsumerRegisters>();
     attend(params, shared, warp - kLoaderWarps);
   }
 }

@@ -30,6 +30,7 @@ DEVICE void attend(const Attention& call, Shared& shared, const Tile& tile, int 
   const auto values = keys.weighing.from_channel(first_channel);
 
   Walk<false, kTileQueries, kTileKeys> walk(call, tile);
+  const bool lacks_page = kIsPaged && lacks_pages(call, tile);
   Step next;
   bool more;
   auto ask_for_next = [&](int stage) {
@@ -49,7 +50,7 @@ DEVICE void attend(const Attention& call, Shared& shared, const Tile& tile, int 
 
   NO_UNROLL
   for (int stage = 0; more; stage ^= kStages - 1) {
-    const Step step = next;
+    const Step step = {next.first_column, next.partial || lacks_page};
     if constexpr (kStages == 2) {
       ask_for_next(stage ^ 1);
     } else {

@@ -1,4 +1,4 @@
-// Barriers between some of a block's threads, and between threads and the copy engine.
+// Barriers between some of a block's threads, and between threads and the copy engine, and who speaks for a warp.
 #pragma once
 
 #include "ptx/shared.cuh"
@@ -15,6 +15,13 @@ DEVICE void named_barrier_arrive(int name, int threads) {
 // Makes writes to shared memory visible to wgmma and the copy engine: this thread's, and those it has waited for.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// True in one lane of a converged warp, always the same one.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
 // An mbarrier. A phase completes when all arrivals are in and all expected bytes have landed.
 struct Barrier {
   u64 state;
@@ -30,6 +37,11 @@ struct Barrier {
   DEVICE void arrive_and_expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
+  }
+
+  // Arrives when this thread's cp.async copies so far have landed. The thread goes on at once.
+  DEVICE void arrive_after_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
   // Returns once the current phase's parity differs from `parity`: on a new barrier, at once for 1.

@@ -3,6 +3,13 @@
 
 #include "ptx/shared.cuh"
 
+// The same place. The compiler forgets how it was found, and so adds an index to it in one instruction.
+template <class T>
+DEVICE T* opaque_global(T* global) {
+  asm("" : "+l"(global));
+  return global;
+}
+
 // Copies 4 or 16 bytes, or writes as many zeros and reads nothing if not `valid`.
 template <int kBytes = 16>
 DEVICE void cp_async(void* shared, const void* global, bool valid) {
@@ -31,7 +38,7 @@ DEVICE void cp_async_streaming(void* shared, const void* global, bool valid) {
 #else
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
                :
                : "r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0), "l"(policy)
                : "memory");

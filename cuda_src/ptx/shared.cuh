@@ -12,11 +12,13 @@ DEVICE Layout& shared_memory() {
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+DEVICE void* shared_pointer(u32 address) { return __cvta_shared_to_generic(address); }
+
 // The same place. The compiler forgets how it was found, so it adds constant offsets in the instructions that use it
 // instead of working each into a register of its own.
 template <class T>
 DEVICE T* opaque(T* shared) {
   u32 address = shared_address(shared);
   asm("" : "+r"(address));
-  return static_cast<T*>(__cvta_shared_to_generic(address));
+  return static_cast<T*>(shared_pointer(address));
 }

@@ -41,10 +41,3 @@ template <int kRegisters>
 DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
-
-// True in one lane of a converged warp, always the same one.
-DEVICE bool elect_one() {
-  u32 elected;
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
-  return elected;
-}

@@ -10,13 +10,10 @@ struct e4m3 {
 
 DEVICE float widen(e4m3 value) { return widen(float16{u16(widen_e4m3_pair(value.bits))}); }
 
-// Eight of them as 16-bit elements. This is exact.
+// Eight of them as float16. This is exact.
 DEVICE Vector<u32, 4> widen_eight(u32 first, u32 second) {
-  auto pair = [](u32 bytes) {
-    const u32 wide = widen_e4m3_pair(bytes);
-    return kSame<Element, float16> ? wide : pack<bfloat16>(widen(float16{u16(wide)}), widen(float16{u16(wide >> 16)}));
-  };
-  return {{pair(first), pair(first >> 16), pair(second), pair(second >> 16)}};
+  return {
+      {widen_e4m3_pair(first), widen_e4m3_pair(first >> 16), widen_e4m3_pair(second), widen_e4m3_pair(second >> 16)}};
 }
 
 // Rounds to nearest even, and saturates.

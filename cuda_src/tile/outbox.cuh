@@ -6,11 +6,15 @@
 #include "tile/fragment.cuh"
 #include "tile/tensor_rows.cuh"
 
-// Writes 16 columns of a strip of a tile.
-template <int kRows, int kColumns>
-DEVICE void store_shared(SwizzledTile<Element, kRows, kColumns>& tile, int first_row, int first_column,
-                         const u32 (&values)[4]) {
-  store_matrices(tile.at(first_row + lane_index() % 16, first_column + lane_index() / 16 * 8), values);
+// Writes up to `kWidth` columns of a fragment, from `first` on, as the strip'th 16 rows of a tile.
+template <int kRows, int kWidth, int kColumns>
+DEVICE void store_shared(SwizzledTile<Element, kRows, kWidth>& tile, u32 strip, const RoundedFragment<kColumns>& values,
+                         int first = 0) {
+  const u32 own = shared_address(tile.at(lane_index() % 16, lane_index() / 16 * 8)) + strip * kStripRows * 128;
+  UNROLL
+  for (int column = 0; column < kWidth && first + column < kColumns; column += 16) {
+    store_matrices(tile.moved(own, 0, column), values.steps[(first + column) / 16]);
+  }
 }
 
 // Wider results go `kWidth` columns at a time. The warp must call `bulk_wait_read` before it exits.
@@ -25,11 +29,7 @@ struct Outbox {
     for (int first = 0; first < kColumns; first += kWidth) {
       bulk_wait_read<0>();
       __syncwarp();
-      const RoundedFragment<kColumns> values = rounded(fragment);
-      UNROLL
-      for (int column = 0; column < kWidth && first + column < kColumns; column += 16) {
-        store_shared(tile, 0, column, values.steps[(first + column) / 16]);
-      }
+      store_shared(tile, 0, rounded(fragment), first);
       fence_async_proxy();
       __syncwarp();
       if (u32(first_row) < u32(rows.length) && elect_one()) {

@@ -22,7 +22,7 @@ class Ring {
  public:
   DEVICE explicit Ring(RingBarriers<kStages>& barriers) : barriers_(barriers) {}
 
-  DEVICE int stage() const { return kStages == 1 ? 0 : turn_ - lap() * kStages; }
+  DEVICE int stage() const { return turn_ % kLap; }
 
   // The writer waits until the stage is free, has its writes arrive at `filled()`, and advances.
   DEVICE void wait_until_free() { barriers_.freed[stage()].wait(~lap() & 1); }
@@ -31,19 +31,25 @@ class Ring {
     // One lane has just acted alone. Unless ptxas sees the warp rejoin inside a loop, it gives up uniform registers
     // for the whole loop, and the few that a loading warp has of the others spill.
     __syncwarp();
-    turn_ = turn_ == 2 * kStages - 1 ? 0 : turn_ + 1;
+    turn_ += stage() == kStages - 1 ? 1 + kLap - kStages : 1;
   }
 
   // A reader waits until the stage is filled, and releases it when all its lanes have done with it.
-  DEVICE void wait_until_filled() { filled().wait(lap() & 1); }
+  DEVICE void wait_until_filled() { wait_for(barriers_.filled); }
   DEVICE void release() {
     __syncwarp();
-    if (lane_index() == 0) barriers_.freed[stage()].arrive();
+    if (elect_one()) barriers_.freed[stage()].arrive();
     advance();
   }
 
+  // For other barriers that complete once a lap, one for each stage.
+  DEVICE void wait_for(Barrier (&others)[kStages]) { others[stage()].wait(lap() & 1); }
+
  private:
-  DEVICE u32 lap() const { return turn_ >= kStages; }
+  static constexpr u32 kLap = kStages <= 2 ? kStages : 4;  // a power of two, so that the stage is just some bits
+  static_assert(kStages <= kLap);
+
+  DEVICE u32 lap() const { return turn_ / kLap; }
 
   RingBarriers<kStages>& barriers_;
   u32 turn_ = 0;

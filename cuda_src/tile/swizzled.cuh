@@ -1,7 +1,7 @@
 // A matrix in shared memory, laid out as the copy engine writes it and as wgmma and ldmatrix like to read it.
 #pragma once
 
-#include "ptx/types.cuh"
+#include "ptx/shared.cuh"
 
 // Slabs of 128-byte rows. Inside a row, 16-byte chunks trade places by the row's number, so that a column of eight
 // chunks lies in all 32 banks.
@@ -16,5 +16,12 @@ struct alignas(1024) SwizzledTile {
 
   DEVICE T* at(int row, int column) {
     return &slabs[column / kSlabColumns][row][column % kSlabColumns ^ row % 8 * kChunkColumns];
+  }
+
+  // The place a multiple of 8 rows below that at `address`, and `columns` to the right. These must share no bit with
+  // its own column. Unlike `at`, this needs no register for each place.
+  static DEVICE void* moved(u32 address, int rows, int columns) {
+    return shared_pointer((address ^ columns % kSlabColumns * sizeof(T)) +
+                          (columns / kSlabColumns * kRows + rows) * 128);
   }
 };

@@ -10,7 +10,7 @@ constexpr int kWarpgroupThreads = 128;
 constexpr int kWarpgroupRows = 64;
 
 // A tile as an operand. The product sums over its columns, or over its rows if it is transposed.
-template <bool kTransposed, int kRows>
+template <class T, bool kTransposed, int kRows>
 struct SharedOperand {
   u32 start;  // in units of 16 bytes
 
@@ -22,14 +22,21 @@ struct SharedOperand {
   }
 };
 
-template <int kRows, int kColumns>
-DEVICE SharedOperand<false, kRows> rows_of(const SwizzledTile<Element, kRows, kColumns>& tile, int first = 0) {
-  return {shared_address(&tile) / 16 + first * 8};
+// Unless it is pinned, each step's descriptor is worked out before the loops, and keeps a register through them.
+DEVICE u32 operand_start(const void* tile, int chunks) {
+  u32 start = shared_address(tile) / 16 + chunks;
+  pin(start);
+  return start;
 }
 
-template <int kRows, int kColumns>
-DEVICE SharedOperand<true, kRows> columns_of(const SwizzledTile<Element, kRows, kColumns>& tile, int first = 0) {
-  return {shared_address(&tile) / 16 + first / 64 * kRows * 8 + first % 64 / 8};
+template <class T, int kRows, int kColumns>
+DEVICE SharedOperand<T, false, kRows> rows_of(const SwizzledTile<T, kRows, kColumns>& tile, int first = 0) {
+  return {operand_start(&tile, first * 8)};
+}
+
+template <class T, int kRows, int kColumns>
+DEVICE SharedOperand<T, true, kRows> columns_of(const SwizzledTile<T, kRows, kColumns>& tile, int first = 0) {
+  return {operand_start(&tile, first / 64 * kRows * 8 + first % 64 / 8)};
 }
 
 template <int kColumns>
@@ -45,27 +52,34 @@ DEVICE void pin(RoundedFragment<kColumns>& fragment) {
 }
 
 // Starts result = a b, a sum of `kDepth` terms.
-template <int kDepth, int kColumns, bool kTransposeA, int kRowsA, bool kTransposeB, int kRowsB>
-DEVICE void start_product(Fragment<kColumns>& result, SharedOperand<kTransposeA, kRowsA> a,
-                          SharedOperand<kTransposeB, kRowsB> b) {
+template <int kDepth, class T, int kColumns, bool kTransposeA, int kRowsA, bool kTransposeB, int kRowsB>
+DEVICE void start_product(Fragment<kColumns>& result, SharedOperand<T, kTransposeA, kRowsA> a,
+                          SharedOperand<T, kTransposeB, kRowsB> b) {
   wgmma_fence();
   UNROLL
   for (int step = 0; step < kDepth / 16; ++step) {
-    Wgmma<Element, kColumns>::template from_shared<kTransposeA, kTransposeB>(result.values, a[step], b[step], step > 0);
+    Wgmma<T, kColumns>::template from_shared<kTransposeA, kTransposeB>(result.values, a[step], b[step], step > 0);
   }
   wgmma_commit();
 }
 
-// Starts sum += a b.
-template <int kColumns, int kDepth, bool kTransposeB, int kRowsB>
+// Starts sum += a b. One instruction's sums must fit the registers that a thread starts with, so a large block adds to
+// the first two slabs apart.
+template <class T, int kColumns, int kDepth, bool kTransposeB, int kRowsB>
 DEVICE void start_adding_product(Fragment<kColumns>& sum, RoundedFragment<kDepth>& a,
-                                 SharedOperand<kTransposeB, kRowsB> b) {
+                                 SharedOperand<T, kTransposeB, kRowsB> b) {
+  constexpr int kApart = kTransposeB && kThreads > 384 && kColumns > 192 ? 128 : 0;
+  auto add = [](auto& part, const u32(&left)[4], u64 right) {
+    Wgmma<T, 2 * sizeof(part) / sizeof(float)>::template from_registers<kTransposeB>(part, left, right, true);
+  };
   pin(sum);
   pin(a);
   wgmma_fence();
   UNROLL
   for (int step = 0; step < kDepth / 16; ++step) {
-    Wgmma<Element, kColumns>::template from_registers<kTransposeB>(sum.values, a.steps[step], b[step], true);
+    if constexpr (kApart > 0) add(reinterpret_cast<float (&)[kApart / 2]>(sum.values), a.steps[step], b[step]);
+    add(reinterpret_cast<float (&)[(kColumns - kApart) / 2]>(sum.values[kApart / 2]), a.steps[step],
+        b[step] + kApart / 8 * kRowsB);
   }
   wgmma_commit();
 }

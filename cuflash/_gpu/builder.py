@@ -12,7 +12,7 @@ from cuflash._gpu.features import Features, factors, shape_constants
 from cuflash._gpu.launch import WORKSPACE, Launch, Operand, Plan, Upload
 from cuflash._gpu.schedule import schedule, segment_count
 from cuflash._gpu.source import Constant, Program
-from cuflash._gpu.strides import broadcast_strides, fold, round_up
+from cuflash._gpu.strides import broadcast_strides, ceil_div, fold, round_up
 from cuflash._problem import ITEM_BYTES, ArraySpec, Decode, Problem
 
 MAX_LENGTH = 10**9  # so that a row plus an offset fits 32 bits
@@ -30,7 +30,8 @@ class Builder:
         self.operands = {name: Operand(spec, source) for source, (name, spec) in enumerate(problem.arrays.items())}
         self.launches: list[Launch] = []
         self.dq_strips = 0
-        self.heads_per_share = problem.q_heads // max(problem.kv_heads, 1)
+        self.group = problem.q_heads // max(problem.kv_heads, 1)
+        self.shares = 1  # of a group's query heads; see head_shares.py
         self.most_decoded = _OPEN  # over a cache, the forward kernels take the sequences with more queries
         self._last_launches: list[Launch] = []
         self._inline: list[int] = []
@@ -72,7 +73,7 @@ class Builder:
         return Program(name, structure, {**common, **constants}, threads, **more)
 
     def schedule(self, tile_rows: int, key_rows: bool = False) -> params.Schedule:
-        return schedule(self.problem, self.device, tile_rows, key_rows, self.heads_per_share)
+        return schedule(self.problem, self.device, tile_rows, key_rows, self.shares)
 
     def launch(self, program: Program, blocks: int, schedule: params.Schedule | None = None) -> Launch:
         """Appends a launch of such a kernel, with the whole call described."""
@@ -124,9 +125,10 @@ class Builder:
         problem = self.problem
         call.sequences, call.dq_strips = math.prod(problem.sequence_shape), self.dq_strips
         call.q_length, call.kv_length = problem.q_length, problem.kv_length
-        call.q_heads, call.heads_per_kv_head = problem.q_heads, problem.q_heads // max(problem.kv_heads, 1)
+        call.q_heads, call.heads_per_kv_head = problem.q_heads, self.group
         call.window_left, call.window_right = (_OPEN if side is None else min(side, _OPEN) for side in problem.window)
-        call.heads_per_share = self.heads_per_share
+        call.by_heads_per_kv_head = params.Divisor.of(call.heads_per_kv_head)
+        call.heads_per_share, call.by_shares = ceil_div(self.group, self.shares), params.Divisor.of(self.shares)
         call.dropout_threshold = _dropout.threshold(problem.dropout)
         if isinstance(problem, Decode):
             self._describe_cache(call, problem)
@@ -135,6 +137,7 @@ class Builder:
 
     def _describe_cache(self, call: params.Attention, problem: Decode) -> None:
         pages, call.page_size = problem.arrays["k"].shape[:2]
+        call.by_page_size = params.Divisor.of(call.page_size)
         call.pages, call.most_decoded = min(pages, _OPEN), self.most_decoded
         call.long_segment_count = segment_count(problem) if problem.packed else 0
         if draft := problem.arrays.get("draft_mask"):

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Mapping
 
-from cuflash._gpu import hopper_tiling, params, passes, row_map
+from cuflash._gpu import hopper_choice, hopper_tiling, params, passes, row_map
 from cuflash._gpu.builder import Builder
 from cuflash._gpu.driver import TICKET_COUNTERS, Device
 from cuflash._gpu.features import compiled_sizes
 from cuflash._gpu.source import Constant, Program
-from cuflash._problem import Problem
+from cuflash._problem import Decode, Problem
 
 MAX_HEAD_SIZE = 256
-_SHORT_WORK = 650  # visible keys times head size, for each multiprocessor: near where the two ways tie on an H100
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -26,8 +25,8 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def loads_rows(builder: Builder) -> bool:
-    """Whether a KV cache is beyond the copy engine, which widens no fp8, and whose boxes are 8 rows or more."""
-    return builder.features.is_quantized or _page_size(builder) % 8 != 0
+    """Whether a KV cache is beyond the copy engine, whose boxes are 8 rows or more."""
+    return _page_size(builder) % 8 != 0
 
 
 def _page_size(builder: Builder) -> int:
@@ -35,27 +34,43 @@ def _page_size(builder: Builder) -> int:
 
 
 def forward(builder: Builder) -> None:
-    head_size, value_size = compiled_sizes(builder.problem)
-    by_rows = loads_rows(builder)
-    tiling = hopper_tiling.forward(head_size, value_size, builder.features, by_rows)
-    box_keys = 1 if by_rows else math.gcd(_page_size(builder), tiling.tile_keys)
-    constants = {**tiling._asdict(), "loads_rows": by_rows, "box_keys": box_keys}
-    threads = (256 if tiling.warps_per_ring > 1 else 128) + 2 * tiling.tile_queries
-    program = _program(builder, "forward_hopper", constants, threads, {tiling.tile_keys, value_size})
+    tilings = _forward_tilings(builder)
+    builder.device.preload([_forward_program(builder, tiling) for tiling in tilings])
+
+    tiling = hopper_choice.fastest(builder, tilings)
     maps = {"q": ("q", tiling.tile_queries), "result": ("out", 16)}
-    if not by_rows:
-        maps |= {"k": ("k", box_keys), "v": ("v", box_keys)}
-    _launch(builder, program, maps, builder.schedule(tiling.tile_queries))
+    if not loads_rows(builder):
+        maps |= {name: (name, _box_keys(builder, tiling)) for name in ("k", "v")}
+    _launch(builder, _forward_program(builder, tiling), maps, builder.schedule(tiling.tile_queries))
+
+
+def _forward_tilings(builder: Builder) -> list[hopper_tiling.Forward]:
+    problem = builder.problem
+    tilings = hopper_tiling.forward(*compiled_sizes(problem), builder.features, loads_rows(builder))
+    # A tiling shapes the sums, so the batch must then have no say in it.
+    return tilings[:1] if isinstance(problem, Decode) and problem.batch_invariant else tilings
+
+
+def _box_keys(builder: Builder, tiling: hopper_tiling.Forward) -> int:
+    return 1 if loads_rows(builder) else math.gcd(_page_size(builder), tiling.tile_keys)
+
+
+def _forward_program(builder: Builder, tiling: hopper_tiling.Forward) -> Program:
+    widens, value_size = builder.features.is_quantized, compiled_sizes(builder.problem)[1]
+    constants = {**tiling._asdict(), "loads_rows": loads_rows(builder), "box_keys": _box_keys(builder, tiling)}
+    constants["factor"] = "float16" if widens else builder.problem.dtype
+    parts = (128, value_size - 128) if widens and value_size > 192 else (value_size,)  # see tile/warpgroup.cuh
+    threads = 128 * (1 + widens) + 2 * tiling.tile_queries
+    return _program(builder, "forward_hopper", constants, threads, {tiling.tile_keys, *parts})
 
 
 def backward(builder: Builder) -> None:
     rows, ways = hopper_tiling.BACKWARD_ROWS, _backward_ways(builder)
-    # Lengths choose among the ways, and no length may need a kernel that another did not.
     programs = {tiling: _backward_program(builder, tiling) for way in ways for tiling in way}
     dq_passes = passes.dq_programs(builder) if any(tiling.adds_dq for tiling in programs) else []
     builder.device.preload([*programs.values(), *dq_passes])
 
-    tilings = ways[-1] if _is_short(builder) else ways[0]
+    tilings = ways[-1] if hopper_choice.sees_few_keys(builder) else ways[0]
     passes.add_statistics(builder)
     if tilings[0].adds_dq:
         passes.prepare_backward(builder, sums_dq=True)
@@ -80,25 +95,9 @@ def _backward_ways(builder: Builder) -> list[list[hopper_tiling.Backward]]:
     return [fewest, hopper_tiling.backward(*sizes, features, may_add_dq=False)]
 
 
-def _is_short(builder: Builder) -> bool:
-    """Whether a query sees so few keys that two more products cost less than zeroing and rounding its sums of dq."""
-    problem, (left, right) = builder.problem, builder.problem.window
-    if builder.schedule(hopper_tiling.BACKWARD_ROWS).tickets < 2 * builder.device.multiprocessors:
-        return False  # The sums stay in L2, and two launches that barely fill the card would take turns.
-    keys = problem.kv_length
-    if problem.packed:  # The lengths are unknown here, and the long sequences have most of the queries.
-        keys = min(keys, 2 * keys // max(problem.sequence_shape[0], 1))
-    if right is not None:
-        keys = min(keys, keys - min(problem.q_length, keys) // 2 + right, keys if left is None else left + right + 1)
-    return keys * max(compiled_sizes(problem)) < _SHORT_WORK * builder.device.multiprocessors
-
-
 def _backward_program(builder: Builder, tiling: hopper_tiling.Backward) -> Program:
-    head_size, value_size = compiled_sizes(builder.problem)
-    dq_columns = hopper_tiling.dq_columns(head_size, tiling.tile_columns)
-    constants = {**tiling._asdict(), "dq_columns": dq_columns}
     return _program(
-        builder, "backward_hopper", constants, 384, {tiling.tile_columns, head_size, value_size, dq_columns}
+        builder, "backward_hopper", tiling._asdict(), 384, {tiling.tile_columns, *compiled_sizes(builder.problem)}
     )
 
 

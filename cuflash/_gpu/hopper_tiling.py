@@ -1,4 +1,4 @@
-"""Tile sizes for the Hopper kernels. They follow from registers and shared memory, never from lengths."""
+"""Tile sizes for the Hopper kernels. They follow from registers and shared memory, and hopper_choice.py picks one."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,6 @@ class Forward(NamedTuple):
     outbox_columns: int
     loader_registers: int
     consumer_registers: int
-    warps_per_ring: int = 1  # that load K, and V
 
 
 class Backward(NamedTuple):
@@ -29,6 +28,7 @@ class Backward(NamedTuple):
     sums_scoring: bool
     sums_dv: bool
     adds_dq: bool
+    dq_last: bool  # dq's product waits for the registers that the others' factors leave
     overlaps: bool  # the exponentials may start before the second product has ended
     reads_ahead: bool  # the columns' shifts wait in registers
     tile_columns: int
@@ -39,28 +39,30 @@ class Backward(NamedTuple):
     consumer_registers: int
 
 
-def forward(head_size: int, value_size: int, features: Features, loads_rows: bool = False) -> Forward:
-    """With `loads_rows`, K and V come from a cache that the copy engine cannot serve."""
-    # Narrow heads spend as long on exponentials as on products, and a third warpgroup keeps both units busy.
-    three = max(head_size, value_size) <= 64 and option_registers(features) == 0 and not loads_rows
-    queries = 192 if three else 128
-    q_bytes, key_bytes = queries * _row_bytes(head_size), _row_bytes(head_size, value_size)
-    # For each key, a thread holds half a register of scores, a quarter of weights, and the bias that it loads ahead.
-    spare = 192 - value_size // 2 - option_registers(features)
-    per_key = 3 / 4 + features.has_bias * ITEM_BYTES[features.bias_element] / 8
-    room = _TILE_BYTES - q_bytes - queries * _row_bytes(64)
-    keys = _multiple_of_16(128, spare / per_key, room / (2 * key_bytes))
-    shares = _share_out(_TILE_BYTES, q_bytes, keys * key_bytes, queries, value_size)
-    if loads_rows and value_size <= 128:  # A second loading warpgroup takes its registers from the others.
-        third = features.is_quantized and q_bytes + 3 * keys * key_bytes <= _TILE_BYTES  # widening takes longer yet
-        owned, _, outbox = _share_out(
-            _TILE_BYTES - third * keys * key_bytes, q_bytes, keys * key_bytes, queries, value_size
-        )
-        return Forward(queries, keys, owned, 2 + third, outbox, 56, 200, warps_per_ring=2 + third)
-    if loads_rows and value_size <= 192:
-        return Forward(queries, keys, *shares, 56, 224)
-    registers = (32, 160) if three else (24, 240) if value_size > 192 and not _looks_up(features) else (40, 232)
-    return Forward(queries, keys, *shares, *registers)
+def forward(head_size: int, value_size: int, features: Features, loads_rows: bool = False) -> list[Forward]:
+    """The tilings that lengths may choose among. With `loads_rows`, the copy engine cannot serve the cache."""
+    size, is_plain = max(head_size, value_size), option_registers(features) == 0
+
+    def tiling(queries: int, loader_registers: int, consumer_registers: int) -> Forward:
+        q_bytes, key_bytes, is_tall = queries * _row_bytes(head_size), _row_bytes(head_size, value_size), queries > 128
+        # For each key, a thread holds half a register of scores, a quarter of weights, and the bias loaded ahead.
+        spare = (consumer_registers - 32 if is_tall else 192) - value_size // 2 - option_registers(features)
+        per_key = 3 / 4 + features.has_bias * ITEM_BYTES[features.bias_element] / 8
+        room = _TILE_BYTES - (1 + is_tall) * q_bytes - queries * _row_bytes(64)
+        keys = _multiple_of_16(128, spare / per_key, room / (2 * key_bytes))
+        outbox = 64 if is_tall and size < 128 else value_size  # a second stage for Q is worth more than half a slab
+        shares = _share_out(_TILE_BYTES, q_bytes, keys * key_bytes, queries, outbox)
+        return Forward(queries, keys, *shares, loader_registers, consumer_registers)
+
+    if features.is_quantized:  # The warpgroup that widens the cache takes its registers from the others.
+        return [tiling(192, 32, 136) if is_plain and size <= 64 else tiling(128, 40, 216)]
+    usual = tiling(128, *((24, 240) if value_size > 192 and not _looks_up(features) else (40, 232)))
+    if not is_plain:
+        return [usual]
+    tall = [tiling(256, 32, 112)] if size <= 64 else [tiling(192, 32, 160)] if size <= 128 else []
+    if loads_rows:  # A warp keeps up with single rows only if each serves many queries.
+        return tall or [usual]
+    return [usual, tiling(64, 40, 232), *tall]
 
 
 def backward(head_size: int, value_size: int, features: Features, may_add_dq: bool) -> list[Backward]:
@@ -79,15 +81,20 @@ def backward(head_size: int, value_size: int, features: Features, may_add_dq: bo
         columns = _multiple_of_16(most, spare / per_column, (room - row_bytes) / (2 * column_bytes))
         if adds_dq:
             columns = 128 if max(head_size, value_size) <= 64 and not options else 64
-            room -= BACKWARD_ROWS * (2 * _row_bytes(columns) + 4 * dq_columns(head_size, columns))
+            room -= 2 * BACKWARD_ROWS * _row_bytes(columns) + 4 * columns * head_size
         overlaps = sums_scoring and spare > columns and not features.has_softcap
         reads_ahead = key_rows and not adds_dq and spare >= columns * (per_column + 1 / 4)
         shares = _share_out(room, row_bytes, columns * column_bytes, BACKWARD_ROWS, max(head_size, value_size))
 
         # The loading warps give up all but 24 registers only where the sums leave next to none.
-        is_tight = max(head_size, value_size) > 64 and spare - columns * per_column < 24
+        is_tight = (adds_dq or max(head_size, value_size) > 64) and spare - columns * per_column < 24
         registers = (24, 240) if is_tight and not _looks_up(features) else (40, 232)
-        return Backward(key_rows, sums_scoring, sums_dv, adds_dq, overlaps, reads_ahead, columns, *shares, *registers)
+        # A window's edge takes a few more too. Otherwise the warpgroup that multiplies dq gets all that is left.
+        dq_last = adds_dq and is_tight and (options > 0 or (features.has_window_left and columns == 64))
+        if adds_dq and is_tight and not options:
+            registers = (32, 232) if dq_last else (24, 224 if columns == 64 else 232)
+        flags = key_rows, sums_scoring, sums_dv, adds_dq, dq_last, overlaps, reads_ahead
+        return Backward(*flags, columns, *shares, *registers)
 
     sums = (head_size + value_size) // 2 + options
     if max(head_size, value_size) <= 128 and sums <= 136 and options <= 32 and may_add_dq:
@@ -96,13 +103,6 @@ def backward(head_size: int, value_size: int, features: Features, may_add_dq: bo
     if sums <= 160:
         return [dq, launch(True, True, True)]
     return [dq, launch(True, False, True), launch(True, True, False)]
-
-
-def dq_columns(head_size: int, tile_columns: int) -> int:
-    """The width of one warpgroup's share of dq."""
-    if tile_columns == 128:
-        return head_size
-    return 64 if head_size > 64 else 32
 
 
 def option_registers(features: Features) -> int:
@@ -127,10 +127,12 @@ def _multiple_of_16(*limits: float) -> int:
 def _share_out(room: int, owned_bytes: int, streamed_bytes: int, rows: int, result_size: int) -> tuple[int, int, int]:
     """The stages of the owned and of the streamed tiles, and the width of the outboxes.
 
-    Two streamed stages are a must. Then come the outboxes, a second owned stage, and a third streamed stage.
+    Two streamed stages are a must. Then come the outboxes, a second owned stage, a third streamed stage, and a fourth
+    if they are small.
     """
     room -= owned_bytes + 2 * streamed_bytes
     outbox = min(round_up(result_size, 64), 128, room // (rows * _row_bytes(64)) * 64)
     room -= rows * _row_bytes(outbox)
     owned = 2 if owned_bytes <= room else 1
-    return owned, 3 if streamed_bytes <= room - (owned - 1) * owned_bytes else 2, outbox
+    more = (room - (owned - 1) * owned_bytes) // streamed_bytes
+    return owned, 2 + max(min(more, 2 if streamed_bytes < 32768 else 1), 0), outbox

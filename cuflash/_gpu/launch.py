@@ -40,6 +40,7 @@ class Launch:
         self._arguments = ctypes.addressof(self._argument)
         self._pointers: list[tuple[int, int, int]] = []
         self._maps: list[tuple[Callable[[int], None], int, int]] = []
+        self._mapped: list[int] = []  # where the maps point now; allocators often give the same addresses again
         self._schedule: params.Schedule | None = None
 
     def bind(self, owner: ctypes.Structure, field: str, operand: Operand) -> None:
@@ -48,16 +49,19 @@ class Launch:
 
     def bind_tensor_map(self, field: ctypes.Structure, layout: TensorMapLayout, operand: Operand) -> None:
         self._maps.append((self._device.tensor_map(ctypes.addressof(field), layout), operand.source, operand.offset))
+        self._mapped.append(-1)
 
     def bind_ticket_counter(self, schedule: params.Schedule) -> None:
         self._schedule = schedule
 
     def run(self, values: list[Any], stream: int) -> None:
-        words = self._words
+        words, mapped = self._words, self._mapped
         for word, source, offset in self._pointers:
             words[word] = values[source] + offset
-        for point_at, source, offset in self._maps:
-            point_at(values[source] + offset)
+        for index, (point_at, source, offset) in enumerate(self._maps):
+            if (address := values[source] + offset) != mapped[index]:
+                point_at(address)
+                mapped[index] = address
         if self._schedule is not None:
             self._schedule.counter = self._device.ticket_counter(stream)
         self._kernel(self.blocks, self._arguments, stream)

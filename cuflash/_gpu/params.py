@@ -71,7 +71,18 @@ class DoubleFactors(Structure):
 class Schedule(Structure):
     """See attention/schedule.cuh. A unit is one head of one sequence, or of all if they are packed."""
 
-    _fields_ = _all(c_int32, "tickets tiles units heads group by_head first_row counter")
+    _fields_ = _all(c_int32, "tickets tiles units heads group last_group by_head first_row counter")
+
+
+class Divisor(Structure):
+    """n * multiplier >> shift is the quotient of any n from 0 to 2**31 - 1."""
+
+    _fields_ = _all(c_uint32, "multiplier shift")
+
+    @classmethod
+    def of(cls, divisor: int) -> "Divisor":
+        shift = 31 + max(divisor - 1, 0).bit_length()
+        return cls(-(-(1 << shift) // max(divisor, 1)), shift)
 
 
 class Attention(Structure):
@@ -79,8 +90,9 @@ class Attention(Structure):
         ("schedule", Schedule),
         *_all(c_int32, "sequences q_length kv_length q_heads heads_per_kv_head window_left window_right dq_strips"),
         *_all(c_int32, "pages page_size most_decoded long_segment_count draft_length"),
+        *_all(Divisor, "by_page_size by_heads_per_kv_head by_shares"),
         *_all(c_int32, "rotary_pairs rotary_positions rotary_interleaved"),
-        ("heads_per_share", c_int32),  # see head_shares.py
+        ("heads_per_share", c_int32),  # at most; see head_shares.py
         ("batch_extents", c_int32 * MAX_BATCH_AXES),
         ("dropout_threshold", c_uint32),
         ("float_factors", FloatFactors),

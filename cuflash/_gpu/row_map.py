@@ -5,7 +5,7 @@ import math
 from cuflash._gpu import params
 from cuflash._gpu.driver import TensorMapLayout
 from cuflash._gpu.launch import Launch, Operand
-from cuflash._problem import ArraySpec
+from cuflash._problem import ITEM_BYTES, ArraySpec
 
 _WRAP = 2**30
 
@@ -16,13 +16,14 @@ def fits(spec: ArraySpec) -> bool:
 
 
 def bind(launch: Launch, field: params.RowMap, operand: Operand, tile_rows: int) -> None:
-    """The operand is 16-bit, and as `staging.in_place` leaves it."""
+    """The operand is as `staging.in_place` leaves it. The map's elements have 16 bits, so fp8 goes in pairs."""
+    item_bytes = ITEM_BYTES[operand.spec.dtype]
     planes, plane_stride, field.batch_step, field.head_step = _planes(operand.spec)
     _, length, _, channels = operand.spec.shape
-    row_bytes = 2 * operand.spec.strides[1]
+    row_bytes = item_bytes * operand.spec.strides[1]
     layout = TensorMapLayout(
-        extents=(channels, tile_rows, _WRAP + length + 1, _WRAP + 1, planes),
-        strides=(row_bytes, row_bytes, 2**64 // _WRAP - row_bytes, 2 * plane_stride),
+        extents=(channels * item_bytes // 2, tile_rows, _WRAP + length + 1, _WRAP + 1, planes),
+        strides=(row_bytes, row_bytes, 2**64 // _WRAP - row_bytes, item_bytes * plane_stride),
         box=(64, tile_rows, 1, 1, 1),
     )
     launch.bind_tensor_map(field.map, layout, operand)
@@ -31,6 +32,6 @@ def bind(launch: Launch, field: params.RowMap, operand: Operand, tile_rows: int)
 def _planes(spec: ArraySpec) -> tuple[int, int, int, int]:
     """The extent and stride of an axis that steps over both batch and heads, and their strides in its steps."""
     (batch, _, heads, _), (batch_stride, _, head_stride, _) = spec.shape, spec.strides
-    stride = math.gcd(batch_stride, head_stride) or 8
+    stride = math.gcd(batch_stride, head_stride) or 16
     batch_step, head_step = batch_stride // stride, head_stride // stride
     return max(batch - 1, 0) * batch_step + max(heads - 1, 0) * head_step + 1, stride, batch_step, head_step

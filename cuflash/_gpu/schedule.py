@@ -24,11 +24,11 @@ def tile_count(problem: Problem, length: int, tile_rows: int) -> int:
     return length // tile_rows + segment_count(problem) if problem.packed else ceil_div(length, tile_rows)
 
 
-def schedule(problem: Problem, device: Device, tile_rows: int, key_rows: bool, sharing: int) -> Schedule:
-    """Tiles of queries that stream keys, or with `key_rows` the reverse. A tile of keys serves `sharing` heads."""
+def schedule(problem: Problem, device: Device, tile_rows: int, key_rows: bool, shares: int) -> Schedule:
+    """Tiles of queries that stream keys, or with `key_rows` the reverse. Each KV head has `shares` of the latter."""
     length, streamed = (problem.kv_length, problem.q_length) if key_rows else (problem.q_length, problem.kv_length)
-    heads = (problem.q_heads // sharing if sharing else problem.kv_heads) if key_rows else problem.q_heads
-    result = _schedule(problem, length, tile_rows, heads)
+    sharing = ceil_div(problem.q_heads, max(problem.kv_heads * (shares if key_rows else 1), 1))
+    result = _schedule(problem, length, tile_rows, problem.kv_heads * shares if key_rows else problem.q_heads)
     uneven = problem.window != (None, None)
 
     # Tiles of equal work gain nothing from being sorted, and stay with the heads that read the same keys.
@@ -41,7 +41,12 @@ def schedule(problem: Problem, device: Device, tile_rows: int, key_rows: bool, s
         if key_rows:
             row_bytes = sharing * (row_bytes + 4 * problem.head_size)
         result.group *= max(1, int(device.l2_bytes * L2_SHARE) // max(streamed * row_bytes, 1))
-    result.group = max(1, min(result.group, result.units))
+    result.group = result.last_group = max(1, min(result.group, result.units))
+    if uneven and not problem.packed and result.tickets:
+        # A long tile that starts late ends alone, so the last group has waves of them, even if it spills from L2.
+        # Tiles of keys stream more bytes, and can afford only one wave.
+        wanted = ceil_div((1 if key_rows else 3) * device.multiprocessors, result.tiles)
+        result.last_group = min(max(result.group, wanted if key_rows else round_up(wanted, sharing)), result.units)
 
     if bias := problem.arrays.get("bias"):
         *batch, head, _, _ = broadcast_strides(bias)
@@ -55,7 +60,7 @@ def schedule(problem: Problem, device: Device, tile_rows: int, key_rows: bool, s
 def strip_schedule(problem: Problem) -> Schedule:
     """Strips of 16 queries, those of a sequence's heads side by side."""
     result = _schedule(problem, problem.q_length, 16, problem.q_heads)
-    result.group = max(problem.q_heads, 1)
+    result.group = result.last_group = max(problem.q_heads, 1)
     return result
 
 

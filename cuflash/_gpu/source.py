@@ -36,7 +36,8 @@ class Program:
         generated = {
             "generated/variant.cuh": '#include "ptx/types.cuh"\n' + schema.declare(self.params) + self._constants(),
             "generated/wgmma.cuh": "".join(
-                _wgmma(str(self.constants["element"]), n) for n in sorted(self.wgmma_widths)
+                _wgmma(str(self.constants.get("factor") or self.constants["element"]), n)
+                for n in sorted(self.wgmma_widths)
             ),
         }
         seen: set[str] = set()

@@ -2,6 +2,11 @@
 
 #include "ptx/shared.cuh"
 
+template <class T>
+DEVICE T* opaque_global(T* global) {
+  return global;
+}
+
 template <int kBytes = 16>
 DEVICE void cp_async(void* shared, const void* global, bool valid) {
   emulator::cp_async(shared, global, kBytes, valid ? kBytes : 0);

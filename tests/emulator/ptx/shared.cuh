@@ -9,6 +9,10 @@ DEVICE Layout& shared_memory() {
 
 DEVICE u32 shared_address(const void* pointer) { return emulator::shared_address(pointer); }
 
+DEVICE void* shared_pointer(u32 address) {
+  return static_cast<u8*>(emulator::shared_base()) + (address - shared_address(emulator::shared_base()));
+}
+
 template <class T>
 DEVICE T* opaque(T* shared) {
   return shared;

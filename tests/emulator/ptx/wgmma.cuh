@@ -39,8 +39,3 @@ template <int kRegisters>
 DEVICE void grow_registers() {
   shrink_registers<kRegisters>();
 }
-
-DEVICE bool elect_one() {
-  emulator::collective("elect_one");
-  return lane_index() == 0;
-}

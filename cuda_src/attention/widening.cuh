@@ -1,0 +1,65 @@
+// An fp8 cache is multiplied in float16, to which one instruction widens a pair of values. This brings both sides
+// there.
+#pragma once
+
+#include "attention/kv_cache.cuh"
+#include "ptx/shared.cuh"
+#include "tile/swizzled.cuh"
+
+// A power of two brings a row of Q into float16's range, which also takes on the sign of the keys' scale.
+// The result is the factor that is left for the scores.
+// A quad takes the row. When all have read, each lane calls put(channel, pairs) for eight channels at a time.
+template <class T, int kRows, class Put>
+DEVICE float convert_query(SwizzledTile<T, kRows, kHeadSize>& queries, int row, float key_scale, Put put) {
+  constexpr int kChunks = ceil_div(kHeadSize, 32);
+  auto channel_of = [](int chunk) { return 32 * chunk + lane_index() % 4 * 8; };
+  Vector<u32, 4> chunks[kChunks];
+  u32 top = 0;  // with the sign shifted out, sizes compare as their bits do
+  UNROLL
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    chunks[chunk] = *reinterpret_cast<Vector<u32, 4>*>(queries.at(row, min(channel_of(chunk), kHeadSize - 8)));
+    UNROLL
+    for (const u32 pair : chunks[chunk].values) top = max(top, max(pair << 1, pair << 17));
+  }
+  UNROLL
+  for (int distance = 1; distance < 4; distance *= 2) top = max(top, __shfl_xor_sync(kAllLanes, top, distance));
+  const int excess = clamp(int(__float_as_uint(widen(T{u16(top >> 17)})) >> 23) - 127 - 14, -112, 113);
+  const float power = __uint_as_float((127 - excess) << 23 | (key_scale < 0) << 31);
+  auto scaled = [&](u16 bits) { return widen(T{bits}) * power; };
+  __syncwarp();
+  UNROLL
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    UNROLL
+    for (u32& pair : chunks[chunk].values) pair = pack<float16>(scaled(pair), scaled(pair >> 16));
+    if (channel_of(chunk) < kHeadSize) put(channel_of(chunk), chunks[chunk]);
+  }
+  return magnitude(key_scale) * __uint_as_float((127 + excess) << 23);
+}
+
+// A warp's share in widening a tile whose rows hold fp8 in their first halves. A warpgroup takes 16 rows a turn, eight
+// lanes to a row.
+template <int kRows, int kColumns>
+DEVICE void widen_in_place(SwizzledTile<float16, kRows, kColumns>& stage, int warp) {
+  constexpr int kSlabs = (kColumns + 63) / 64, kTurns = kRows / 16, kTurnsAtOnce = 8 / kSlabs;
+  // The two rows of half a warp are 4 apart, which puts their halves of a slab into different banks.
+  const int row = warp / 2 * 8 + warp % 2 * 2 + lane_index() / 16 + lane_index() / 8 % 2 * 4, chunk = lane_index() % 8;
+  float16* const narrow[2] = {opaque(stage.at(row, 4 * chunk)), opaque(stage.at(row, 32 + 4 * chunk))};
+  float16* const wide = opaque(stage.at(row, 8 * chunk));
+  auto offset = [](int turn, int slab) { return (slab * kRows + 16 * turn) * 64; };
+  UNROLL
+  for (int first = 0; first < kTurns; first += kTurnsAtOnce) {
+    const int count = min(kTurnsAtOnce, kTurns - first) * kSlabs;
+    Vector<u32, 2> bytes[8];
+    UNROLL
+    for (int index = 0; index < count; ++index) {
+      const int turn = first + index / kSlabs, slab = index % kSlabs;
+      bytes[index] = *reinterpret_cast<Vector<u32, 2>*>(narrow[slab % 2] + offset(turn, slab / 2));
+    }
+    __syncwarp();
+    UNROLL
+    for (int index = 0; index < count; ++index) {
+      *reinterpret_cast<Vector<u32, 4>*>(wide + offset(first + index / kSlabs, index % kSlabs)) =
+          widen_eight(bytes[index][0], bytes[index][1]);
+    }
+  }
+}

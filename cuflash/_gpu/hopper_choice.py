@@ -1,0 +1,67 @@
+"""What lengths decide for the Hopper kernels. All the choices are compiled together, so no length compiles anew."""
+
+from collections.abc import Sequence
+
+from cuflash._gpu.builder import Builder
+from cuflash._gpu.hopper_tiling import BACKWARD_ROWS, Forward
+from cuflash._gpu.strides import ceil_div
+from cuflash._problem import Problem
+
+# The time for one key with so many warpgroups at work, which fill each other's waits.
+_KEY_TIMES = {1: 1.5, 2: 2.0, 3: 2.92, 4: 3.2}
+_TILE_KEYS = 128  # starting and ending a tile take about as long as these
+_SAMPLED_TILES = 8
+_FEW_KEYS = 7  # for each multiprocessor: near where the two ways of the backward pass tie on an H100
+
+
+def fastest(builder: Builder, tilings: Sequence[Forward]) -> Forward:
+    """Tall tiles make the most of each load, and low ones waste least on edges and leave no multiprocessor idle."""
+    return min(tilings, key=lambda tiling: _duration(builder, tiling)) if len(tilings) > 1 else tilings[0]
+
+
+def sees_few_keys(builder: Builder) -> bool:
+    """Whether two more products for each query cost less than zeroing and rounding its sums of dq."""
+    problem, multiprocessors = builder.problem, builder.device.multiprocessors
+    if builder.schedule(BACKWARD_ROWS).tickets < 2 * multiprocessors:
+        return False  # The sums stay in L2, and two launches that barely fill the card would take turns.
+    middle = _usual_lengths(problem)[0] // 2
+    return len(_keys_seen(problem, middle, middle)) < _FEW_KEYS * multiprocessors
+
+
+def _duration(builder: Builder, tiling: Forward) -> float:
+    problem, rows, keys = builder.problem, tiling.tile_queries, tiling.tile_keys
+    schedule, length = builder.schedule(rows), _usual_lengths(problem)[0]
+
+    def of_tile(first: int) -> float:
+        own = range(max(first, 0), min(first + rows, length))
+        seen = _keys_seen(problem, own.start, own.stop - 1)
+        steps = ceil_div(seen.stop, keys) - seen.start // keys if seen else 1
+        return (steps * keys + _TILE_KEYS) * _KEY_TIMES[ceil_div(len(own), 64)]
+
+    if not schedule.tickets:
+        return 0
+    firsts = range(schedule.first_row, length, rows)
+    count = min(len(firsts), _SAMPLED_TILES)
+    times = [of_tile(firsts[(2 * sample + 1) * len(firsts) // (2 * count)]) for sample in range(count)]
+    tiles = schedule.units * len(firsts) * (problem.q_length / length if problem.packed else 1)
+    waves: float = tiles / builder.device.multiprocessors
+    if problem.window == (None, None) and not problem.packed:  # Tiles of equal work end together.
+        waves = -(-waves // 1)
+    return max(waves * sum(times) / count, *times)
+
+
+def _usual_lengths(problem: Problem) -> tuple[int, int]:
+    """Of the queries and keys."""
+
+    def usual(total: int, is_packed: bool) -> int:
+        """Packed lengths are unknown here. The long ones have most of the work, so this lies above their mean."""
+        return min(1 << (total // max(problem.sequence_shape[0], 1)).bit_length(), total) if is_packed else total
+
+    return max(usual(problem.q_length, problem.packed), 1), usual(problem.kv_length, "cu_seqlens_k" in problem.arrays)
+
+
+def _keys_seen(problem: Problem, first: int, last: int) -> range:
+    """By these queries of a usual sequence."""
+    (queries, keys), (left, right) = _usual_lengths(problem), problem.window
+    start = 0 if left is None else max(first + keys - queries - left, 0)
+    return range(start, keys if right is None else min(last + keys - queries + right + 1, keys))

@@ -1,0 +1,107 @@
+"""What lengths choose, and that every choice gives the right result."""
+
+import numpy as np
+import pytest
+from support.accuracy import assert_same_bits, check
+from support.backends import Direct, available
+from support.cache_cases import CacheCase
+from support.cache_truth import check_decode
+from support.dry_run import DryRun
+from support.variants import CAUSAL, FULL, MIXED, PAGED
+
+import cuflash
+from cuflash._gpu import hopper_choice, params
+
+# Those that remember no plan.
+HOPPER = [one for one in available() if isinstance(one, Direct) and one.family == "hopper"]
+on_hopper = pytest.mark.parametrize(
+    "backend", [pytest.param(one, marks=[pytest.mark.gpu] * one.on_gpu, id=one.name) for one in HOPPER]
+)
+
+
+def launched_by(function, shapes, **options):
+    """The programs that a call would run on an H100."""
+    framework, launched = DryRun(), []
+    framework.card.load = lambda program: lambda *_: launched.append(program)
+    arrays = [np.broadcast_to(np.zeros(shape[-1], "e" if len(shape) == 4 else "f"), shape) for shape in shapes]
+    function(*framework.own(arrays), **options)
+    return {program.name: program for program in launched}
+
+
+@pytest.fixture(params=[0, 1, 2], ids=["usual", "low", "tall"])
+def tiled(backend, request, monkeypatch):
+    """The backend, held to one of the forward tilings."""
+    monkeypatch.setattr(hopper_choice, "fastest", lambda _, tilings: tilings[request.param])
+    return backend
+
+
+@on_hopper
+@pytest.mark.parametrize("variant", [CAUSAL, FULL])
+def test_every_forward_tiling_on_its_edges(tiled, variant):
+    for q_length, kv_length, offset in [(1, 70, 69), (257, 257, 0), (450, 333, -117), (450, 530, 5), (193, 600, -200)]:
+        q, k, v, _ = variant.inputs(q_length, kv_length, heads=(2, 1))
+        check(tiled, q, k, v, causal=True, q_offset=offset)
+    check(tiled, q, k, v)
+
+
+@on_hopper
+@pytest.mark.parametrize("variant", [PAGED, MIXED])
+def test_every_forward_tiling_over_pages_of_which_some_are_missing(tiled, variant):
+    *arrays, options = CacheCase(variant, (270, 270), (270, 601), kv_heads=1, group=1, stray_pages=True).decode()
+    check_decode(tiled, *arrays, **options)
+
+
+@on_hopper
+@pytest.mark.parametrize("variant", [CAUSAL, FULL])
+def test_scores_that_outgrow_their_anchor_change_no_other_row(tiled, variant):
+    """The keys are walked backwards. Every third row's scores rise all the way: slowly, in leaps or out of range."""
+    q, k, v, _ = variant.inputs(70, 700, heads=(1, 1))
+    q[..., 0], k[..., 0] = 0, np.linspace(8, 0, 700)[:, None]
+    calm = tiled.results(q, k, v)
+    q[:, ::3, :, 0] = np.geomspace(4, 30_000, 24)[:, None]
+    found = check(tiled, q, k, v, normal=False)
+    assert_same_bits({"out": found["out"][:, 1::3]}, {"out": calm["out"][:, 1::3]})
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "rows"),
+    [
+        ((1, 512, 8, 128), {"causal": True}, 64),
+        ((16, 1024, 16, 128), {"causal": True}, 128),
+        ((2, 8192, 16, 128), {"window": (255, 0)}, 128),
+        ((2, 8192, 16, 128), {"causal": True}, 192),
+        ((256, 197, 12, 64), {}, 256),
+    ],
+    ids=str,
+)
+def test_tiles_are_as_tall_as_pays(shape, options, rows):
+    assert launched_by(cuflash.attention, [shape] * 3, **options)["forward_hopper"].constants["tile_queries"] == rows
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "options", "sums_dq"),
+    [
+        (16, 1024, {"causal": True}, False),
+        (16, 8192, {"window": (255, 0)}, False),
+        (16, 8192, {"causal": True}, True),
+        (1, 512, {"causal": True}, True),
+        (16, 1024, {"causal": True, "softcap": 30.0}, True),
+    ],
+)
+def test_many_queries_that_see_few_keys_get_a_launch_for_dq(batch, length, options, sums_dq):
+    shapes = [(batch, length, 8, 64)] * 5 + [(batch, 8, length)]
+    assert ("convert_dq" in launched_by(cuflash.attention_backward, shapes, **options)) == sums_dq
+
+
+@pytest.mark.parametrize(("group", "causal", "shares"), [(4, True, False), (7, True, True), (7, False, False)])
+def test_large_groups_of_causal_heads_are_shared_out_on_a_full_card(group, causal, shares):
+    q, k = (16, 3000, 4 * group, 128), (16, 3000, 4, 128)
+    shapes = [q, q, k, k, q, (16, 4 * group, 3000)]
+    assert ("add_shares" in launched_by(cuflash.attention_backward, shapes, causal=causal)) == shares
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 16, 1000, 65537, 2**30 + 1, 2**31 - 1])
+def test_a_divisor_is_exact_up_to_31_bits(divisor):
+    by, top = params.Divisor.of(divisor), (2**31 - 1) // divisor * divisor
+    for value in (0, divisor - 1, divisor, top - 1, top, 2**31 - 1):
+        assert value * by.multiplier >> by.shift == value // divisor
