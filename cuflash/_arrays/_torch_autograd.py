@@ -1,8 +1,8 @@
 """Records eager calls for torch's autograd. The operators of `_torch_ops` share its formulas."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -49,16 +49,31 @@ def run_backward(arrays: Arrays, settings: Settings) -> Arrays:
     return run(arrays, settings)
 
 
+class Recipe(NamedTuple):
+    """All that differentiating attention takes, but for the tensors."""
+
+    forward: Settings
+    backward: Settings
+    saved: tuple[str, ...]
+    returned: tuple[str, ...]  # each input's gradient, or "" if it wants none
+
+    @classmethod
+    def of(cls, settings: Settings, names: tuple[str, ...], needed: tuple[bool, ...]) -> "Recipe":
+        returned = tuple(f"d{name}" if needs else "" for name, needs in zip(names, needed, strict=True))
+        backward = settings._replace(return_lse=False, bias_grad="dbias" in returned)
+        return cls(settings._replace(return_lse=True), backward, (*names, "out", "lse"), returned)
+
+
+_remembered_recipe = functools.lru_cache(maxsize=256)(Recipe.of)
+
+
 def attention_gradients(
-    backward: Callable[[Arrays, Settings], Arrays], saved: Arrays, settings: Settings, needed: Arrays, *incoming: Any
-) -> list[Any]:
-    """`saved` has the inputs, `out` and `lse`; `needed` tells whether each input wants a gradient."""
-    dout, dlse = (*incoming, None)[:2]
+    backward: Callable[[Arrays, Settings], Arrays], recipe: Recipe, saved: Arrays, dout: Any, dlse: Any = None
+) -> Iterator[Any]:
     saved["dout"] = torch.zeros_like(saved["out"]) if dout is None else _dense(dout)
     if dlse is not None:
         saved["dlse"] = _dense(dlse)
-    gradients = backward(saved, settings._replace(return_lse=False, bias_grad=needed.get("bias", False)))
-    return [gradients[f"d{name}"] if needs else None for name, needs in needed.items()]
+    return map(backward(saved, recipe.backward).get, recipe.returned)
 
 
 def merge_backward(parts: Arrays, layout: str, dout: Any, dlse: Any) -> list[Any]:
@@ -69,9 +84,9 @@ def _dense(gradient: Any) -> Any:
     """Autograd may send a gradient that is sparse, lazily negated, or all zeros and without memory."""
     if gradient.layout != torch.strided:
         return gradient.to_dense()
-    if not torch.compiler.is_dynamo_compiling() and gradient._is_zerotensor():
-        return torch.zeros_like(gradient)
-    return gradient.resolve_neg()
+    if torch.compiler.is_dynamo_compiling() or gradient.is_neg():
+        return gradient.resolve_neg()
+    return torch.zeros_like(gradient) if gradient._is_zerotensor() else gradient
 
 
 def no_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
@@ -99,23 +114,23 @@ def _tied_backward(arrays: Arrays, settings: Settings) -> Arrays:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, arrays: Arrays, settings: Settings, *inputs: Any) -> Any:
-        results = run(arrays, _with_lse(settings))
+        recipe = _remembered_recipe(settings, tuple(arrays), ctx.needs_input_grad[2:])
+        results = run(arrays, recipe.forward)
         out, lse = results["out"], results["lse"]
         on_host = {}
         if len(inputs) > 3:
             on_host = {name: array for name, array in arrays.items() if not isinstance(array, torch.Tensor)}
             inputs = tuple(None if name in on_host else array for name, array in arrays.items())
-        ctx.call = tuple(arrays), on_host, settings
+        ctx.call = recipe, on_host
         ctx.save_for_backward(*inputs, out, lse)
         ctx.set_materialize_grads(False)
         return (out, lse) if settings.return_lse else out
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
-        names, on_host, settings = ctx.call
-        saved = dict(zip((*names, "out", "lse"), ctx.saved_tensors, strict=True), **on_host)
-        needed = dict(zip(names, ctx.needs_input_grad[2:], strict=True))
-        return None, None, *attention_gradients(_eager_backward, saved, settings, needed, *incoming)
+        recipe, on_host = ctx.call
+        saved = dict(zip(recipe.saved, ctx.saved_tensors, strict=True), **on_host)
+        return None, None, *attention_gradients(_eager_backward, recipe, saved, *incoming)
 
 
 # The Python layer of `apply` serves only torch.func, and takes as long as all the rest of a call.
@@ -142,8 +157,3 @@ class _NoSecondDerivative(torch.autograd.Function):
         return tuple(gradients.values())
 
     backward = staticmethod(no_second_derivative)
-
-
-@functools.lru_cache(maxsize=256)
-def _with_lse(settings: Settings) -> Settings:
-    return settings._replace(return_lse=True)

@@ -142,8 +142,9 @@ def _save(operation: str, ctx: Any, inputs: Sequence[Any], output: list[Any]) ->
 
 
 def _differentiate_attention(ctx: Any, incoming: list[Any]) -> tuple[Any, ...]:
-    saved = dict(zip((*ctx.needed, "out", "lse"), ctx.saved_tensors, strict=True))
-    return _torch_autograd.attention_gradients(_backward, saved, ctx.settings, ctx.needed, *incoming), *ctx.others
+    recipe = _torch_autograd.Recipe.of(ctx.settings, tuple(ctx.needed), tuple(ctx.needed.values()))
+    saved = dict(zip(recipe.saved, ctx.saved_tensors, strict=True))
+    return [*_torch_autograd.attention_gradients(_backward, recipe, saved, *incoming)], *ctx.others
 
 
 def _differentiate_merge(ctx: Any, incoming: list[Any]) -> tuple[Any, ...]:
