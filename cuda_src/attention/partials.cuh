@@ -52,23 +52,26 @@ DEVICE PartialRow& partial_row(const Splits& splits, int slot, int row) {
   return static_cast<PartialRow*>(splits.partials)[i64(slot) * splits.slot_rows + row];
 }
 
-// The rows of a unit, which go through the query heads of one KV head for each token in turn.
+// The matrix of a KV head goes through its query heads for each token in turn. A unit's rows come from the matrices of
+// `kUnitHeads` neighbours by turns.
 struct UnitRows {
   int batch, begin;  // where the sequence's queries lie
-  int head, first_row;
+  int first_head, first_row;
 
+  DEVICE int kv_head_of(int row) const { return first_head + u32(row) % kUnitHeads; }
+  DEVICE int matrix_row_of(int row) const { return first_row + u32(row) / kUnitHeads; }
   DEVICE int query_of(const Attention& call, int row) const {
-    return divided(first_row + row, call.by_heads_per_kv_head);
+    return divided(matrix_row_of(row), call.by_heads_per_kv_head);
   }
   DEVICE int head_of(const Attention& call, int row) const {
-    return (head - query_of(call, row)) * call.heads_per_kv_head + first_row + row;
+    return (kv_head_of(row) - query_of(call, row)) * call.heads_per_kv_head + matrix_row_of(row);
   }
 
   // Writes four channels of the output, and lse along with the first.
   DEVICE void finish(const Attention& call, int row, int channel, const Partial& partial) const {
     const int query_head = head_of(call, row), query = begin + query_of(call, row);
     const Real normalizer = conclude_row(call, batch, query_head, query, partial.mass.total(), channel == 0);
-    const Real scale = scale_of(call.v_scale, head);
+    const Real scale = scale_of(call.v_scale, kv_head_of(row));
     Element* out = row_pointer(call.out, batch, query_head, query) + channel;
     UNROLL
     for (int index = 0; index < 4; index += 2) {

@@ -1,8 +1,8 @@
 // How decoding is dealt out to blocks.
 //
-// The query heads that share a KV head are rows of one matrix, token by token. A unit is one tile of those rows with
-// all the keys that it sees, and a piece is a run of a unit's steps along the keys. attention/partials.cuh has what
-// becomes of a unit that is cut into several.
+// The query heads that share a KV head are rows of one matrix, token by token. A unit is one tile of those rows, in
+// each of `kUnitHeads` neighbouring KV heads, with all the keys that it sees. A piece is a run of a unit's steps along
+// the keys. attention/partials.cuh has what becomes of a unit that is cut into several.
 #pragma once
 
 #include "attention/partials.cuh"
@@ -11,7 +11,7 @@
 
 struct Piece {
   Sequence sequence;
-  int head, first_row;  // a KV head, and a row of its matrix
+  int head, first_row;  // its first KV head, and a row of that one's matrix
   Interval keys;
   int first_key;  // of its first step, which may start with keys that are not wanted
   bool is_first;
@@ -22,13 +22,14 @@ struct Piece {
   DEVICE CachedKeys cached() const { return {sequence.index, head, keys}; }
   DEVICE UnitRows place() const { return {sequence.batch(), sequence.queries.begin, head, first_row}; }
   DEVICE int rows(const Attention& call) const {
-    return min(sequence.queries.rows * call.heads_per_kv_head - first_row, kTileRows);
+    return min(sequence.queries.rows * call.heads_per_kv_head - first_row, kTileRows) * kUnitHeads;
   }
   DEVICE int query_of(const Attention& call, int row) const { return place().query_of(call, row); }
   DEVICE int head_of(const Attention& call, int row) const { return place().head_of(call, row); }
 
+  // The rows of one KV head.
   DEVICE Strip strip_from(const Attention& call, int row) const {
-    const int upper = row + row_of(0), lower = row + row_of(1);
+    const int upper = row + kUnitHeads * row_of(0), lower = row + kUnitHeads * row_of(1);
     return {sequence, head_of(call, upper), query_of(call, upper), head_of(call, lower), query_of(call, lower)};
   }
 
@@ -72,8 +73,9 @@ struct Demand {
     steps = ceil_div<u32>(max(keys.stop - first_key, 1), kTileKeys);
   }
 
-  DEVICE Piece piece(const Attention& call, int head, int tile, Interval own_steps) const {
-    Piece piece = {sequence, head, tile * kTileRows};
+  // `heads` counts runs of `kUnitHeads`.
+  DEVICE Piece piece(const Attention& call, int heads, int tile, Interval own_steps) const {
+    Piece piece = {sequence, heads * kUnitHeads, tile * kTileRows};
     const Interval queries = {piece.query_of(call, 0), piece.query_of(call, piece.rows(call) - 1) + 1};
     piece.keys = keys_seen(call, sequence, queries)
                      .within({first_key + own_steps.start * kTileKeys, first_key + own_steps.stop * kTileKeys});
@@ -128,8 +130,8 @@ class EvenShares {
       position_ = last;
       if (steps.start >= steps.stop) continue;
 
-      const int head = unit / demand.tiles * splits_.members + blockIdx.x % splits_.members;
-      piece = demand.piece(call_, head, unit % demand.tiles, steps);
+      const int heads = unit / demand.tiles * splits_.members + blockIdx.x % splits_.members;
+      piece = demand.piece(call_, heads, unit % demand.tiles, steps);
       piece.is_first = steps.start == 0;
       piece.count = 1 + ceil_div<u32>(demand.steps - steps.stop, min(share_, i64(kLargestOffset)));
       piece.record = worker();
@@ -164,7 +166,7 @@ class EvenShares {
   int segment_ = 0;
 };
 
-// Cuts that depend on nothing but the sequence. Each head of each has `splits.teams` blocks, which take turns.
+// Cuts that depend on nothing but the sequence. Each run of heads of each has `splits.teams` blocks, which take turns.
 class FixedCuts {
  public:
   DEVICE explicit FixedCuts(const DecodeParams& params)

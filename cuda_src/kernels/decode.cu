@@ -4,8 +4,9 @@
 // ahead is still ending, and asks L2 for the keys that it will probably need first. It does the same before long
 // pieces.
 //
-// Warps. They divide each step's keys into slices. The warps of one slice load it together, and divide the tile's rows
-// into strips and wide values into bands of channels. Each has a softmax of its own, until the end of a piece.
+// Warps. They divide each step's keys into slices. The warps of one slice load it together, and divide the unit's rows
+// into strips of one KV head and wide values into bands of channels. Each has a softmax of its own, until the end of a
+// piece.
 //
 // Shared memory. Q, and a ring of stages with the keys and values of one step. At the end of a piece the warps' sums
 // take the ring's place.
@@ -21,31 +22,35 @@
 #include "ptx/grid.cuh"
 #include "tile/quantized.cuh"
 
-constexpr int kWarps = kThreads / 32, kStrips = kTileRows / kStripRows, kSliceWarps = kStrips * kBands;
+constexpr int kUnitRows = kUnitHeads * kTileRows, kStrips = kUnitRows / kStripRows;
+constexpr int kWarps = kThreads / 32, kSliceWarps = kStrips * kBands;
 constexpr int kSliceKeys = kTileKeys / kSlices, kValueColumns = kBands * kBandChannels;
 constexpr int kLoadedKeys = kTileKeys / kWarps;  // by one warp, in each step
 constexpr int kPrefetchedSteps = 2;
 constexpr int kFewestSteps = 16;  // of a later piece that is prefetched; a run of shorter ones is faster without
 static_assert(kWarps == kSlices * kSliceWarps && kLoadedKeys <= 32);
+static_assert(kUnitHeads == 1 || kHasWholeChunks);  // and each head's row ends where the next one's starts
 
 struct Stage {
-  SwizzledTile<CacheElement, kSliceKeys, kHeadSize> k[kSlices];
-  SwizzledTile<CacheElement, kSliceKeys, kValueColumns> v[kSlices];
+  SwizzledTile<CacheElement, kSliceKeys, kHeadSize> k[kSlices][kUnitHeads];
+  SwizzledTile<CacheElement, kSliceKeys, kValueColumns> v[kSlices][kUnitHeads];
 };
 
 struct SliceResult {
-  Vector<float, 4> sums[kTileRows][kValueColumns / 4 + 2];  // padded to spread the rows over the banks
-  Softmax::Mass masses[kTileRows];
+  Vector<float, 4> sums[kUnitRows][kValueColumns / 4 + 2];  // padded to spread the rows over the banks
+  Softmax::Mass masses[kUnitRows];
 };
 
 struct Shared {
-  SwizzledTile<Element, kTileRows, kHeadSize> q;
+  SwizzledTile<Element, kTileRows, kHeadSize> q[kUnitHeads];
   union {
     Stage stages[kStages];
     SliceResult results[kSlices];
   };
   bool lacks_page[kStages][kWarps];  // among the keys that the warp loaded
-  float query_scales[kTileRows];
+  float query_scales[kUnitRows];
+
+  DEVICE Element* query_at(u32 row, int column) { return q[row % kUnitHeads].at(row / kUnitHeads, column); }
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
@@ -97,8 +102,9 @@ class KeyLoader {
 
   // Eight lanes take a row of a slab. Their rows are 4 apart, and so alternate between two swizzles.
   template <int kSize, int kColumns>
-  DEVICE void copy(SwizzledTile<CacheElement, kSliceKeys, kColumns>& tile, const Tensor& cache, Slot slot,
+  DEVICE void copy(SwizzledTile<CacheElement, kSliceKeys, kColumns> (&tiles)[kUnitHeads], const Tensor& cache, Slot slot,
                    u32 present) const {
+    auto& tile = tiles[0];
     constexpr int kChunk = 16 / sizeof(CacheElement), kSlabColumns = 8 * kChunk;
     const int own_row = lane_index() / 8, own_column = lane_index() % 8 * kChunk;
     const int tile_row = warp_ % kSliceWarps * kLoadedKeys + own_row,
@@ -115,11 +121,12 @@ class KeyLoader {
       }
       const bool is_present = present >> own_row & 1u << row;
       UNROLL
-      for (int column = 0; column < kColumns; column += kSlabColumns) {
-        if (column + kSlabColumns > kColumns && column + own_column >= kColumns) break;
-        CacheElement* chunk = destinations[row / 4 % 2] + column * kSliceKeys + row / 8 * 8 * kSlabColumns;
+      for (int slab = 0; slab < kUnitHeads * tile.kSlabs; ++slab) {
+        const int head = slab / tile.kSlabs, column = slab % tile.kSlabs * kSlabColumns;
+        if (column + kSlabColumns > kColumns && column + own_column >= kColumns) continue;
+        CacheElement* chunk = destinations[row / 4 % 2] + (slab * kSliceKeys + row / 8 * 8) * kSlabColumns;
         if constexpr (kHasWholeChunks) {
-          cp_async_streaming(chunk, source + column, is_present && column + own_column < channels);
+          cp_async_streaming(chunk, source + head * channels + column, is_present && column + own_column < channels);
         } else {
           NO_UNROLL
           for (int index = 0; index < kChunk; ++index) {
@@ -146,19 +153,19 @@ DEVICE void prefetch_start(const Attention& call, const Piece& piece) {
     const int key = index / (2 * kTileKeys) * kTileKeys + index % kTileKeys;
     const Tensor& cache = index / kTileKeys % 2 ? call.v : call.k;
     const Slot slot = piece.cached().slot(call, piece.first_key + key);
-    if (slot.exists(call))
-      prefetch_to_l2(cache_row<CacheElement>(cache, slot, piece.head), cache.channels * sizeof(CacheElement));
+    const int bytes = kUnitHeads * cache.channels * sizeof(CacheElement);
+    if (slot.exists(call)) prefetch_to_l2(cache_row<CacheElement>(cache, slot, piece.head), bytes);
   }
 }
 
 DEVICE void ask_for_queries(const Attention& call, Shared& shared, const Piece& piece) {
   constexpr int kChunk = 16 / sizeof(Element), kChunks = kHeadSize / kChunk;
-  for (int index = threadIdx.x; index < kTileRows * kChunks; index += kThreads) {
+  for (int index = threadIdx.x; index < kUnitRows * kChunks; index += kThreads) {
     const int row = index / kChunks, column = index % kChunks * kChunk, query = piece.query_of(call, row);
     const Sequence& sequence = piece.sequence;
     const Element* source =
         row_pointer(call.q, sequence.batch(), piece.head_of(call, row), sequence.queries.begin + query);
-    cp_async(shared.q.at(row, column), source + column, query < sequence.queries.length && column < call.q.channels);
+    cp_async(shared.query_at(row, column), source + column, query < sequence.queries.length && column < call.q.channels);
   }
 }
 
@@ -167,19 +174,19 @@ DEVICE void rotate_queries(const Attention& call, Shared& shared, const Piece& p
   for (int index = threadIdx.x; index < rows * call.rotary_pairs; index += kThreads) {
     const int row = index / call.rotary_pairs, pair = index % call.rotary_pairs, query = piece.query_of(call, row);
     const Rotation rotation(call, piece.sequence, query, piece.sequence.offset + query);
-    rotation.turn(*shared.q.at(row, rotation.channel_of(pair, 0)), *shared.q.at(row, rotation.channel_of(pair, 1)),
+    rotation.turn(*shared.query_at(row, rotation.channel_of(pair, 0)), *shared.query_at(row, rotation.channel_of(pair, 1)),
                   pair);
   }
 }
 
 template <class Layout>  // so that only the kernels for fp8 compile it
 DEVICE void convert_queries(const Attention& call, Layout& shared, const Piece& piece) {
-  const float key_scale = scale_of(call.k_scale, piece.head);
-  for (int row = threadIdx.x / 4; row < kTileRows; row += kThreads / 4) {
-    const float scale = convert_query(shared.q, row, key_scale, [&](int channel, Vector<u32, 4> pairs) {
+  for (u32 row = threadIdx.x / 4; row < kUnitRows; row += kThreads / 4) {
+    const float key_scale = scale_of(call.k_scale, piece.place().kv_head_of(row));
+    const float scale = convert_query(shared.q[row % kUnitHeads], row / kUnitHeads, key_scale, [&](int channel, Vector<u32, 4> pairs) {
       UNROLL
       for (int pair = 0; pair < 4; ++pair)
-        *reinterpret_cast<u32*>(shared.q.at(row, place_of_channel(channel + 2 * pair))) = pairs[pair];
+        *reinterpret_cast<u32*>(shared.query_at(row, place_of_channel(channel + 2 * pair))) = pairs[pair];
     });
     if (lane_index() % 4 == 0) shared.query_scales[row] = scale;
   }
@@ -192,21 +199,22 @@ class Share {
   DEVICE Share(const Attention& call, Shared& shared, const Piece& piece, u32 warp)
       : shared_(shared),
         slice_(warp / kSliceWarps),
-        first_row_(warp % kStrips * kStripRows),
+        head_(warp % kUnitHeads),
+        first_row_(warp % kStrips / kUnitHeads * kStripRows),
         first_channel_(warp / kStrips % kBands * kBandChannels),
-        rows_(piece.rows(call) - first_row_),
-        strip_(call, piece.strip_from(call, first_row_)) {}
+        rows_(piece.rows(call) / kUnitHeads - first_row_),
+        strip_(call, piece.strip_from(call, first_row_ * kUnitHeads + head_)) {}
 
   DEVICE void attend(int stage, int first_key) {
     if (rows_ <= 0) return;
     Array<Fragment<kSliceKeys>, 1> scores = {};
-    score(scores, rows_of<kLeft>(shared_.q, first_row_), shared_.stages[stage].k[slice_]);
+    score(scores, rows_of<kLeft>(shared_.q[head_], first_row_), shared_.stages[stage].k[slice_][head_]);
     const bool partial =
         kIsPaged && __any_sync(kAllLanes, shared_.lacks_page[stage][slice_ * kSliceWarps + lane_index() % kSliceWarps]);
     const Step step = {first_key + slice_ * kSliceKeys, partial};
     strip_.weigh(scores[0], step);
     strip_.rescale(sums_[0]);
-    add_values(scores, shared_.stages[stage].v[slice_]);
+    add_values(scores, shared_.stages[stage].v[slice_][head_]);
   }
 
   DEVICE void hand_in() {
@@ -215,7 +223,7 @@ class Share {
     for (int half = 0; half < 2; ++half) {
       const Softmax::Mass mass = strip_.mass(half);
       if (row_of(half) >= rows_) continue;
-      const int row = first_row_ + row_of(half);
+      const int row = unit_row(half);
       if (lane_index() % 4 == 0 && first_channel_ == 0) result.masses[row] = mass;
       float* sums = result.sums[row][0].values + first_channel_;
       UNROLL
@@ -226,12 +234,13 @@ class Share {
   }
 
  private:
+  DEVICE int unit_row(int half) const { return (first_row_ + row_of(half)) * kUnitHeads + head_; }
+
   template <class Queries, class Keys>
   DEVICE void score(Array<Fragment<kSliceKeys>, 1>& scores, const Queries& queries, Keys& keys) {
     if constexpr (kQuantized) {
       add_quantized_dot_products(scores[0], queries, keys);
-      scores[0].scale_rows(
-          {shared_.query_scales[first_row_ + row_of(0)], shared_.query_scales[first_row_ + row_of(1)]});
+      scores[0].scale_rows({shared_.query_scales[unit_row(0)], shared_.query_scales[unit_row(1)]});
     } else {
       add_product<kHeadSize>(scores, queries, rows_of<kRight>(keys));
     }
@@ -247,7 +256,7 @@ class Share {
   }
 
   Shared& shared_;
-  int slice_, first_row_, first_channel_, rows_;
+  int slice_, head_, first_row_, first_channel_, rows_;  // the rows are those of the head's matrix
   ForwardStrip strip_;
   Array<Fragment<kBandChannels>, 1> sums_ = {};
 };

@@ -18,6 +18,8 @@ _CHUNK_THREADS = 128
 _COMBINE_WARPS = 4
 _COMBINE_BLOCKS = 4  # on a multiprocessor
 _PIECES_AT_ONCE = 5
+_RUN_BYTES = 256
+_MOST_HEADS = 4  # of a unit
 _LEAST_STEPS = 2  # of an even share
 _MOST_CUT_TOKENS = 32  # with `num_splits`; longer queries have blocks enough without
 
@@ -97,7 +99,8 @@ def _decode_few(builder: Builder, problem: Decode) -> None:
     if problem.q_length * problem.q_heads > MAX_BLOCKS // 2:
         raise ValueError(f"q has {problem.q_length * problem.q_heads} rows, and the limit is {MAX_BLOCKS // 2}")
     sizes = compiled_sizes(problem)
-    shape = Shape(problem.dtype, builder.features.is_quantized, *sizes, _expected_rows(builder, problem, group))
+    rows = _expected_rows(builder, problem, group)
+    shape = Shape(problem.dtype, builder.features.is_quantized, *sizes, rows, _heads_together(problem))
     tiling = decode_tiling.choose(shape, builder.device)
     tokens = min(problem.q_length, builder.most_decoded)
     has_fixed_cuts = problem.batch_invariant or problem.num_splits is not None
@@ -135,7 +138,7 @@ def _decode_few(builder: Builder, problem: Decode) -> None:
     launch("decode" if tiling.stages else "decode_simple", constants, tiling.warps, blocks, tiling.shared_bytes(shape))
     if slots:
         combining_blocks = _COMBINE_BLOCKS * builder.device.multiprocessors
-        launch("combine", _combining_constants(problem, blocks), _COMBINE_WARPS, combining_blocks)
+        launch("combine", _combining_constants(problem, tiling, blocks), _COMBINE_WARPS, combining_blocks)
 
 
 def _constants(builder: Builder) -> dict[str, Constant]:
@@ -156,26 +159,30 @@ def _expected_rows(builder: Builder, problem: Decode, group: int) -> int:
     return group * problem.q_length
 
 
-def _matrices(problem: Decode) -> int:
-    """One for each KV head of each segment; see attention/schedule.cuh."""
-    return (problem.sequence_shape[0] + 2 * problem.packed) * problem.kv_heads
+def _heads_together(problem: Decode) -> int:
+    """Memory is fastest in aligned runs of 256 bytes, which narrow heads make up only together with their neighbours."""
+    caches = problem.arrays["k"], problem.arrays["v"]
+    if not all(has_whole_chunks(cache) and cache.strides[2] == cache.shape[3] for cache in caches):
+        return 1
+    alignment = math.gcd(_RUN_BYTES, *(cache.shape[3] * ITEM_BYTES[cache.dtype] for cache in caches))
+    return math.gcd(_RUN_BYTES // alignment, problem.kv_heads, _MOST_HEADS)
 
 
 def _even_shares(builder: Builder, problem: Decode, tiling: Tiling, tokens: int) -> tuple[params.Splits, int, int]:
     """The splits, the number of blocks and the number of slots."""
-    rows = tokens * (problem.q_heads // problem.kv_heads)
+    rows, runs = tokens * (problem.q_heads // problem.kv_heads), problem.kv_heads // tiling.unit_heads
     room = builder.device.multiprocessors * tiling.resident_blocks
     # The largest team that leaves little of the card idle.
-    members = max(size for size in (1, 2, 4, 8, 16, 32) if problem.kv_heads % size == 0 and room % size <= room // 16)
+    members = max(size for size in (1, 2, 4, 8, 16, 32) if runs % size == 0 and room % size <= room // 16)
     teams = room // members
     blocks = teams * members
     splits = params.Splits(
         teams=teams,
         members=members,
-        head_groups=problem.kv_heads // members,
+        head_groups=runs // members,
         least_steps=_LEAST_STEPS,
         records=blocks,
-        slot_rows=min(rows, tiling.tile_rows),
+        slot_rows=tiling.unit_heads * min(rows, tiling.tile_rows),
     )
     return splits, blocks, 2 * blocks
 
@@ -189,28 +196,30 @@ def _fixed_cuts(builder: Builder, problem: Decode, tiling: Tiling, tokens: int) 
         pieces, least_steps, most_cut = problem.num_splits, 1, _MOST_CUT_TOKENS
     pieces = max(min(pieces, ceil_div(problem.kv_length, least_steps * tiling.tile_keys)), 1)
     cut_rows = min(tokens, most_cut) * group
-    cut_tiles, matrices = ceil_div(cut_rows, tiling.tile_rows), _matrices(problem)
+    cut_tiles, runs = ceil_div(cut_rows, tiling.tile_rows), problem.kv_heads // tiling.unit_heads
+    matrices = (problem.sequence_shape[0] + 2 * problem.packed) * runs  # of all segments; see attention/schedule.cuh
     # Uncut units take turns on as many blocks as it takes to fill the card.
     room = builder.device.multiprocessors * tiling.resident_blocks
-    turns = max(cut_tiles * pieces, min(ceil_div(tokens * group, tiling.tile_rows), ceil_div(room, problem.kv_heads)))
+    turns = max(cut_tiles * pieces, min(ceil_div(tokens * group, tiling.tile_rows), ceil_div(room, runs)))
     if matrices * turns > MAX_BLOCKS:
         raise ValueError(f"the call needs {matrices * turns} blocks, and the limit is {MAX_BLOCKS}; split the batch")
     splits = params.Splits(
         teams=turns,
-        head_groups=problem.kv_heads,
+        head_groups=runs,
         least_steps=least_steps,
         most_pieces=pieces,
         most_cut=most_cut,
         cut_tiles=cut_tiles,
         records=matrices * cut_tiles,
-        slot_rows=min(cut_rows, tiling.tile_rows),
+        slot_rows=tiling.unit_heads * min(cut_rows, tiling.tile_rows),
     )
     return splits, matrices * turns, splits.records * pieces if pieces > 1 else 0
 
 
-def _combining_constants(problem: Decode, blocks: int) -> dict[str, Constant]:
+def _combining_constants(problem: Decode, tiling: Tiling, blocks: int) -> dict[str, Constant]:
     """Enough groups of lanes for kernels/combine.cu to read all the pieces of a usual unit at once."""
-    even = ceil_div(blocks, max(problem.sequence_shape[0] * problem.kv_heads, 1))
+    even = ceil_div(blocks * tiling.unit_heads, max(problem.sequence_shape[0] * problem.kv_heads, 1))
     pieces = _INVARIANT_PIECES if problem.batch_invariant else problem.num_splits or even
     ways = min(1 << (ceil_div(pieces, _PIECES_AT_ONCE) - 1).bit_length(), 8)
-    return {"is_quantized": "k_scale" in problem.arrays, "ways": ways, "pieces_at_once": _PIECES_AT_ONCE}
+    constants = {"unit_heads": tiling.unit_heads, "ways": ways, "pieces_at_once": _PIECES_AT_ONCE}
+    return {"is_quantized": "k_scale" in problem.arrays, **constants}

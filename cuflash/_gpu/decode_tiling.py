@@ -19,11 +19,13 @@ class Shape(NamedTuple):
     head_size: int  # both in multiples of 16
     value_size: int
     rows: int  # the query heads of one KV head, times the tokens that a sequence is expected to have
+    heads: int  # how many neighbouring KV heads are best read together
 
 
 class Tiling(NamedTuple):
     """See kernels/decode.cu and attention/pieces.cuh. With no stages, it is one of kernels/decode_simple.cu."""
 
+    unit_heads: int
     tile_rows: int
     tile_keys: int
     slices: int
@@ -34,18 +36,19 @@ class Tiling(NamedTuple):
 
     @property
     def warps(self) -> int:
-        return self.tile_rows // 16 * self.slices * self.bands
+        return self.unit_heads * self.tile_rows // 16 * self.slices * self.bands
 
     def stage_bytes(self, shape: Shape) -> int:
         item_bytes = 1 if shape.is_quantized else ITEM_BYTES[shape.dtype]
         sizes = shape.head_size, self.bands * self.band_channels
-        return self.tile_keys * sum(round_up(size * item_bytes, 128) for size in sizes)
+        return self.unit_heads * self.tile_keys * sum(round_up(size * item_bytes, 128) for size in sizes)
 
     def shared_bytes(self, shape: Shape) -> int:
         if not self.stages:
             return 0
-        queries = self.tile_rows * round_up(shape.head_size * ITEM_BYTES[shape.dtype], 128)
-        results = self.slices * self.tile_rows * (4 * self.bands * self.band_channels + 40)
+        rows = self.unit_heads * self.tile_rows
+        queries = rows * round_up(shape.head_size * ITEM_BYTES[shape.dtype], 128)
+        results = self.slices * rows * (4 * self.bands * self.band_channels + 40)
         return queries + round_up(max(self.stages * self.stage_bytes(shape), results), 1024) + _BOOKKEEPING_BYTES
 
 
@@ -57,7 +60,7 @@ def choose(shape: Shape, device: Device) -> Tiling:
     if multiplies and (is_narrow or shape.head_size <= 192) and (costs := dict(_candidates(shape, device))):
         return min(costs, key=costs.__getitem__)
     bands = ceil_div(shape.value_size, 64)
-    return Tiling(16, 16, 1, bands, _band(shape, bands), stages=0, resident_blocks=max(8 // bands, 1))
+    return Tiling(1, 16, 16, 1, bands, _band(shape, bands), stages=0, resident_blocks=max(8 // bands, 1))
 
 
 def _band(shape: Shape, bands: int) -> int:
@@ -72,14 +75,15 @@ def _candidates(shape: Shape, device: Device) -> list[tuple[Tiling, tuple[int, .
     bands = 1 << (ceil_div(shape.value_size, widest) - 1).bit_length()
     band = _band(shape, bands)
     found: list[tuple[Tiling, tuple[int, ...]]] = []
-    for rows, slices, slice_keys, stages in product((16, 32, 64), (1, 2, 4, 8), (16, 32, 64), (1, 2)):
-        tiling = Tiling(rows, slices * slice_keys, slices, bands, band, stages, resident_blocks=1)
+    together = [count for count in (1, 2, 4) if count <= shape.heads]
+    for heads, rows, slices, slice_keys, stages in product(together, (16, 32, 64), (1, 2, 4, 8), (16, 32, 64), (1, 2)):
+        tiling = Tiling(heads, rows, slices * slice_keys, slices, bands, band, stages, resident_blocks=1)
         blocks = min(resident_blocks(tiling.shared_bytes(shape), tiling.warps, device), 2)
         sums = band // 2 + slice_keys // 2
         if not blocks or not 4 <= tiling.tile_keys // tiling.warps <= 32 or sums > (136 if is_narrow else 48):
             continue
         stage_bytes = tiling.stage_bytes(shape)
         misfit = abs(rows.bit_length() - min(max(shape.rows - 1, 8).bit_length() + 1, 7))
-        cost = misfit, -stages, -min(blocks * tiling.warps, 8), blocks, abs(stage_bytes - _STAGE_BYTES)
+        cost = misfit, -stages, -min(blocks * tiling.warps, 8), -heads, blocks, abs(stage_bytes - _STAGE_BYTES)
         found.append((tiling._replace(resident_blocks=blocks), cost))
     return found
