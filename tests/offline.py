@@ -56,13 +56,15 @@ def problem(head_size, value_size=None, dtype="bfloat16", backward=False, given=
     return Problem(arrays | {name: ArraySpec.compact(*known[name]) for name in given}, 0.125, **options)
 
 
-def decode_problem(head_size, value_size=None, dtype="bfloat16", tokens=1, group=4, page_size=16, given=(), **options):
-    """Two sequences on two KV heads, dense if `page_size` is None. With "k_scale" `given`, the cache is fp8."""
+def decode_problem(
+    head_size, value_size=None, dtype="bfloat16", tokens=1, group=4, page_size=16, given=(), kv_heads=2, **options
+):
+    """Two sequences, dense if `page_size` is None. With "k_scale" `given`, the cache is fp8."""
     rows = (2 * tokens,) if "cu_seqlens_q" in given else (2, tokens)
     sizes = head_size, value_size or head_size
-    q, out = (ArraySpec.compact((*rows, 2 * group, size), dtype) for size in sizes)
+    q, out = (ArraySpec.compact((*rows, kv_heads * group, size), dtype) for size in sizes)
     arrays = {"q": q, "out": out, "kv_lens": ArraySpec.compact((2,), "int32")}
-    return Decode(arrays | _cache_arrays(rows, sizes, dtype, page_size, given), 0.125, **options)
+    return Decode(arrays | _cache_arrays(rows, sizes, dtype, page_size, given, kv_heads), 0.125, **options)
 
 
 def append_problem(head_size, value_size=None, dtype="bfloat16", page_size=16, given=(), **options):
@@ -81,15 +83,15 @@ def merge_problem(head_size, dtypes=("bfloat16", "bfloat16")):
     return Merge(arrays, len(dtypes))
 
 
-def _cache_arrays(rows, sizes, dtype, page_size, given):
+def _cache_arrays(rows, sizes, dtype, page_size, given, kv_heads=2):
     """Naming "cos" brings "sin" along, and "k_scale" brings "v_scale"."""
     slots, stored = (64, page_size) if page_size else (2, 1000), "uint8" if "k_scale" in given else dtype
     known = {
-        **{name: ((*slots, 2, size), stored) for name, size in zip("kv", sizes, strict=True)},
+        **{name: ((*slots, kv_heads, size), stored) for name, size in zip("kv", sizes, strict=True)},
         **dict.fromkeys(("cu_seqlens_q", "cu_seqlens"), ((3,), "int32")),
         **dict.fromkeys(("range_start", "range_stop", "positions"), (rows, "int32")),
         **dict.fromkeys(("cos", "sin"), ((1000, sizes[0] // 2), "float32")),
-        **dict.fromkeys(("k_scale", "v_scale"), ((2,), "float32")),
+        **dict.fromkeys(("k_scale", "v_scale"), ((kv_heads,), "float32")),
         "block_table": ((2, 32), "int32"),
         "draft_mask": ((2, rows[-1], rows[-1]), "bool"),
         "alibi_slopes": ((1, 1), "float32"),

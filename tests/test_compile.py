@@ -88,6 +88,7 @@ def test_decode_on_every_card(architecture):
     ("architecture", "options"),
     [
         (90, {"head_size": 64, "group": 32, "page_size": None, "num_splits": 3}),
+        (90, {"head_size": 80, "kv_heads": 4}),
         (90, {"head_size": 128, "given": ("k_scale", "cos")}),
         (80, {"head_size": 128, "given": ("k_scale",)}),
         (90, {"head_size": 46, "page_size": 3}),

@@ -94,6 +94,19 @@ def test_query_heads_per_kv_head(backend, variant, group):
         check_case(backend, CacheCase(variant, (count,) * 2, (200, 35), group=group))
 
 
+@pytest.mark.parametrize("variant", [variant("bfloat16", (80, 72), "causal alibi sinks"), FP8_CACHE, ALL_PAGED])
+@pytest.mark.parametrize(("kv_heads", "count", "num_splits"), [(12, 1, None), (6, 9, 3)])
+def test_narrow_heads_that_are_read_together_stay_apart(backend, variant, kv_heads, count, num_splits):
+    case = CacheCase(variant, (count,) * 2, (700, 35), kv_heads=kv_heads, group=3, num_splits=num_splits, seed=1)
+    q, k, v, lengths, options = case.decode()
+    if "fp8" in variant:
+        options["k_scale"] = options["v_scale"] = np.linspace(0.02, 0.2, kv_heads, dtype=np.float32)
+    clean = check_decode(backend, q, k, v, lengths, normal=False, **options)["out"]
+    k[:, :, 1] = v[:, :, 1] = 0x7F if "fp8" in variant else np.nan
+    spoiled, others = unchecked(backend).decode(q, k, v, lengths, **options), np.arange(3 * kv_heads) // 3 != 1
+    assert_same_bits({"out": spoiled[..., others, :]}, {"out": clean[..., others, :]})
+
+
 @pytest.mark.parametrize("variant", [DENSE_CACHE, MIXED])
 def test_any_number_of_splits_agrees_to_rounding(backend, variant):
     for num_splits in (1, 2, 3, 7, 64, 1000, 2**40):

@@ -1,6 +1,7 @@
 """What lengths choose, and that every choice gives the right result."""
 
 import numpy as np
+import offline
 import pytest
 from support.accuracy import assert_same_bits, check
 from support.backends import Direct, available
@@ -98,6 +99,14 @@ def test_large_groups_of_causal_heads_are_shared_out_on_a_full_card(group, causa
     q, k = (16, 3000, 4 * group, 128), (16, 3000, 4, 128)
     shapes = [q, q, k, k, q, (16, 4 * group, 3000)]
     assert ("add_shares" in launched_by(cuflash.attention_backward, shapes, causal=causal)) == shares
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "size", "together"), [(8, 128, 1), (8, 64, 2), (8, 80, 4), (6, 80, 2), (3, 64, 1), (8, 46, 1)]
+)
+def test_neighbouring_heads_are_decoded_together_until_they_fill_runs_of_memory(kv_heads, size, together):
+    programs = {one.name: one for one in offline.programs(offline.decode_problem(size, kv_heads=kv_heads))}
+    assert programs["decode"].constants["unit_heads"] == together
 
 
 @pytest.mark.parametrize("divisor", [1, 2, 3, 7, 16, 1000, 65537, 2**30 + 1, 2**31 - 1])

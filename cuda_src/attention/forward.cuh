@@ -45,11 +45,14 @@ class ForwardStrip : public Scoring<false> {
 
   // A faster way to `weigh` and `rescale`, for a kernel that has room for the weights beside the scores: `score`, and
   // then `venture`. It knows no dropout. See attention/softmax.cuh.
-  template <int kColumns>
-  DEVICE void score(Fragment<kColumns>& products, const Lookups<kColumns>& found) const {
+  template <int kColumns, class... Common>
+  DEVICE void score(Fragment<kColumns>& products, const Lookups<kColumns>& found, Common... common) const {
     products.for_each([&](Real& product, int half, int slot) { product = score_of(product, found, half, slot).value; });
-    mask_.apply(products, found.step);
+    mask_.apply(products, found.step, common...);
   }
+
+  // Makes `score` faster; see attention/mask.cuh.
+  DEVICE Interval common_keys() const { return mask_.common(); }
 
   template <int kColumns, int kChannels, class Use>
   DEVICE void venture(Fragment<kColumns>& scores, Fragment<kChannels>& weighted_sum, Use use) {

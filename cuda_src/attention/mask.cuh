@@ -34,10 +34,32 @@ class Mask {
 
   template <int kColumns>
   DEVICE void apply(Fragment<kColumns>& scores, Step step) const {
-    const Interval columns = {step.first_column, step.first_column + kColumns - 6};  // this lane's first to last
-    if (__any_sync(kAllLanes, !visible_[0].covers(columns) || !visible_[1].covers(columns))) {
-      hide_outside_intervals(scores, step.first_column);
-    }
+    const Interval columns = own_columns<kColumns>(step);
+    apply(scores, step, __any_sync(kAllLanes, !visible_[0].covers(columns) || !visible_[1].covers(columns)));
+  }
+
+  // What the intervals of all lanes have in common. A kernel with a register to keep it spares each step the vote.
+  DEVICE Interval common() const {
+    const Interval both = visible_[0].within(visible_[1]);
+    return {kHasStart ? -warp_min(-both.start) : 0, warp_min(both.stop)};
+  }
+
+  template <int kColumns>
+  DEVICE void apply(Fragment<kColumns>& scores, Step step, Interval common) const {
+    const Interval columns = own_columns<kColumns>(step);
+    apply(scores, step, (kHasStart && columns.start < common.start) || columns.stop > common.stop);
+  }
+
+ private:
+  // This lane's first to last, less its first column in the tile.
+  template <int kColumns>
+  static DEVICE Interval own_columns(Step step) {
+    return {step.first_column, step.first_column + kColumns - 6};
+  }
+
+  template <int kColumns>
+  DEVICE void apply(Fragment<kColumns>& scores, Step step, bool meets_edge) const {
+    if (meets_edge) hide_outside_intervals(scores, step.first_column);
     if ((kHasMask || (kHasRange && kKeyRows)) && step.partial && queries_ > 0) {
       hide_unless<kColumns % 64 ? 4 : 8>(scores,
                                          [&](int half, int slot) { return listed(step.first_column, half, slot); });
@@ -49,7 +71,6 @@ class Mask {
     }
   }
 
- private:
   template <int kColumns>
   DEVICE void hide_keys_without_page(Fragment<kColumns>& scores, int first_column) const {
     UNROLL

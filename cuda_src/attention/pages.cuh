@@ -8,12 +8,14 @@ struct Slot {
   PageNumber page;
   int row;
 
-  DEVICE bool exists(const Attention& call) const { return page >= 0 && page < call.pages; }
+  DEVICE bool exists(const Attention& call) const {
+    return Either<sizeof(page) == 8, u64, u32>(page) < u32(call.pages);
+  }
 };
 
 constexpr Slot kNowhere = {-1, 0};
 
-DEVICE PageNumber page_at(const Attention& call, int sequence, int entry) {
+DEVICE PageNumber page_at(const Attention& call, int sequence, u32 entry) {
   const Option& table = call.block_table;
   return element_at<PageNumber>(table, sequence * table.batch_strides[0] + entry * table.key_stride);
 }

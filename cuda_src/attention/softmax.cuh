@@ -51,7 +51,7 @@ class Softmax {
   template <int kColumns>
   DEVICE void exponentiate(Fragment<kColumns>& scores) {
     scores.for_each([&](Real& score, int half, int) {
-      score = fast_exp2(multiply_add(score, to_exponent_[half], -shift_[half]));
+      score = weight_of(score, half);
       sum_[half] += score;
     });
   }
@@ -64,7 +64,7 @@ class Softmax {
     auto attempt = [&] {
       Fragment<kColumns> weights = scores;
       weights.for_each([&](Real& weight, int half, int slot) {
-        weight = fast_exp2(multiply_add(weight, to_exponent_[half], -shift_[half]));
+        weight = weight_of(weight, half);
         sums[half] = slot == 0 ? weight : sums[half] + weight;
       });
       use(weights);
@@ -92,6 +92,10 @@ class Softmax {
  private:
   static constexpr Real kLargestSum = 1024;
   static constexpr Real kFar = 4096;  // in the exponent; `far_` is the same in scores that lack no factor
+
+  DEVICE Real weight_of(Real score, int half) const {
+    return fast_exp2(multiply_add(score, to_exponent_[half], -shift_[half]));
+  }
 
   // Against a limit that is not negative, floats compare as their bits do, and Hopper takes the largest of three
   // integers in one instruction. Other limits, and far ones, are left to `move_anchors`.

@@ -36,30 +36,33 @@ DEVICE float convert_query(SwizzledTile<T, kRows, kHeadSize>& queries, int row, 
   return magnitude(key_scale) * __uint_as_float((127 + excess) << 23);
 }
 
-// A warp's share in widening a tile whose rows hold fp8 in their first halves. A warpgroup takes 16 rows a turn, eight
-// lanes to a row.
-template <int kRows, int kColumns>
+// Widens a tile whose rows hold fp8 in their first halves. One or two warps take four of every eight rows at a time,
+// eight lanes to a row, with `kLoads` in flight.
+template <int kWarps, int kLoads, int kRows, int kColumns>
 DEVICE void widen_in_place(SwizzledTile<float16, kRows, kColumns>& stage, int warp) {
-  constexpr int kSlabs = (kColumns + 63) / 64, kTurns = kRows / 16, kTurnsAtOnce = 8 / kSlabs;
-  // The two rows of half a warp are 4 apart, which puts their halves of a slab into different banks.
-  const int row = warp / 2 * 8 + warp % 2 * 2 + lane_index() / 16 + lane_index() / 8 % 2 * 4, chunk = lane_index() % 8;
-  float16* const narrow[2] = {opaque(stage.at(row, 4 * chunk)), opaque(stage.at(row, 32 + 4 * chunk))};
-  float16* const wide = opaque(stage.at(row, 8 * chunk));
-  auto offset = [](int turn, int slab) { return (slab * kRows + 16 * turn) * 64; };
-  UNROLL
-  for (int first = 0; first < kTurns; first += kTurnsAtOnce) {
-    const int count = min(kTurnsAtOnce, kTurns - first) * kSlabs;
-    Vector<u32, 2> bytes[8];
+  constexpr int kSlabs = (kColumns + 63) / 64, kTurns = kRows / 8, kTurnsAtOnce = kLoads / kSlabs;
+  auto offset = [](int turn, int slab) { return (slab * kRows + 8 * turn) * 64; };
+  NO_UNROLL
+  for (int half = warp; half < warp + 2 / kWarps; ++half) {
+    // The two rows of half a warp are 4 apart, which puts their halves of a slab into different banks.
+    const int row = half * 2 + lane_index() / 16 + lane_index() / 8 % 2 * 4, chunk = lane_index() % 8;
+    float16* const narrow[2] = {opaque(stage.at(row, 4 * chunk)), opaque(stage.at(row, 32 + 4 * chunk))};
+    float16* const wide = opaque(stage.at(row, 8 * chunk));
     UNROLL
-    for (int index = 0; index < count; ++index) {
-      const int turn = first + index / kSlabs, slab = index % kSlabs;
-      bytes[index] = *reinterpret_cast<Vector<u32, 2>*>(narrow[slab % 2] + offset(turn, slab / 2));
-    }
-    __syncwarp();
-    UNROLL
-    for (int index = 0; index < count; ++index) {
-      *reinterpret_cast<Vector<u32, 4>*>(wide + offset(first + index / kSlabs, index % kSlabs)) =
-          widen_eight(bytes[index][0], bytes[index][1]);
+    for (int first = 0; first < kTurns; first += kTurnsAtOnce) {
+      const int count = min(kTurnsAtOnce, kTurns - first) * kSlabs;
+      Vector<u32, 2> bytes[kLoads];
+      UNROLL
+      for (int index = 0; index < count; ++index) {
+        const int turn = first + index / kSlabs, slab = index % kSlabs;
+        bytes[index] = *reinterpret_cast<Vector<u32, 2>*>(narrow[slab % 2] + offset(turn, slab / 2));
+      }
+      __syncwarp();
+      UNROLL
+      for (int index = 0; index < count; ++index) {
+        *reinterpret_cast<Vector<u32, 4>*>(wide + offset(first + index / kSlabs, index % kSlabs)) =
+            widen_eight(bytes[index][0], bytes[index][1]);
+      }
     }
   }
 }

@@ -102,8 +102,8 @@ class KeyLoader {
 
   // Eight lanes take a row of a slab. Their rows are 4 apart, and so alternate between two swizzles.
   template <int kSize, int kColumns>
-  DEVICE void copy(SwizzledTile<CacheElement, kSliceKeys, kColumns> (&tiles)[kUnitHeads], const Tensor& cache, Slot slot,
-                   u32 present) const {
+  DEVICE void copy(SwizzledTile<CacheElement, kSliceKeys, kColumns> (&tiles)[kUnitHeads], const Tensor& cache,
+                   Slot slot, u32 present) const {
     auto& tile = tiles[0];
     constexpr int kChunk = 16 / sizeof(CacheElement), kSlabColumns = 8 * kChunk;
     const int own_row = lane_index() / 8, own_column = lane_index() % 8 * kChunk;
@@ -165,7 +165,8 @@ DEVICE void ask_for_queries(const Attention& call, Shared& shared, const Piece& 
     const Sequence& sequence = piece.sequence;
     const Element* source =
         row_pointer(call.q, sequence.batch(), piece.head_of(call, row), sequence.queries.begin + query);
-    cp_async(shared.query_at(row, column), source + column, query < sequence.queries.length && column < call.q.channels);
+    cp_async(shared.query_at(row, column), source + column,
+             query < sequence.queries.length && column < call.q.channels);
   }
 }
 
@@ -174,8 +175,8 @@ DEVICE void rotate_queries(const Attention& call, Shared& shared, const Piece& p
   for (int index = threadIdx.x; index < rows * call.rotary_pairs; index += kThreads) {
     const int row = index / call.rotary_pairs, pair = index % call.rotary_pairs, query = piece.query_of(call, row);
     const Rotation rotation(call, piece.sequence, query, piece.sequence.offset + query);
-    rotation.turn(*shared.query_at(row, rotation.channel_of(pair, 0)), *shared.query_at(row, rotation.channel_of(pair, 1)),
-                  pair);
+    rotation.turn(*shared.query_at(row, rotation.channel_of(pair, 0)),
+                  *shared.query_at(row, rotation.channel_of(pair, 1)), pair);
   }
 }
 
@@ -183,11 +184,12 @@ template <class Layout>  // so that only the kernels for fp8 compile it
 DEVICE void convert_queries(const Attention& call, Layout& shared, const Piece& piece) {
   for (u32 row = threadIdx.x / 4; row < kUnitRows; row += kThreads / 4) {
     const float key_scale = scale_of(call.k_scale, piece.place().kv_head_of(row));
-    const float scale = convert_query(shared.q[row % kUnitHeads], row / kUnitHeads, key_scale, [&](int channel, Vector<u32, 4> pairs) {
-      UNROLL
-      for (int pair = 0; pair < 4; ++pair)
-        *reinterpret_cast<u32*>(shared.query_at(row, place_of_channel(channel + 2 * pair))) = pairs[pair];
-    });
+    const float scale =
+        convert_query(shared.q[row % kUnitHeads], row / kUnitHeads, key_scale, [&](int channel, Vector<u32, 4> pairs) {
+          UNROLL
+          for (int pair = 0; pair < 4; ++pair)
+            *reinterpret_cast<u32*>(shared.query_at(row, place_of_channel(channel + 2 * pair))) = pairs[pair];
+        });
     if (lane_index() % 4 == 0) shared.query_scales[row] = scale;
   }
 }

@@ -1,40 +1,27 @@
 // The forward pass on Hopper: one persistent block per SM, wgmma for the products and TMA for the loads.
 //
-// Warps. In the first warpgroup, one warp finds the tiles, mails them to all others and loads Q; two load K and V.
+// Warps. In the first warpgroup, one warp finds the tiles, mails them to all others and loads Q; two feed K and V.
 // Each further warpgroup owns 64 queries of the tile. They take turns on the tensor cores: in its turn, a warpgroup
 // multiplies Q with one key tile and the weights of the one before with V, and then it computes the new weights.
-// Small pages and fp8 do not land ready for wgmma: the fourth warp fences the former, and a warpgroup widens the
-// latter.
+// The finishing warps of attention/key_feed.cuh come last among the loading warps. Four make a warpgroup of their own,
+// and two leave K and V to a single feeding warp.
 //
 // Shared memory. A ring each for Q, K and V. An outbox for each warp's output, if there is room.
 //
 // Barriers. A stage is filled when its bytes are ready, and free when every warp that reads it has released it.
 #include "attention/forward.cuh"
-#include "attention/page_loads.cuh"
-#include "attention/persistent.cuh"
-#include "attention/widening.cuh"
+#include "attention/key_feed.cuh"
 #include "ptx/grid.cuh"
 #include "tile/warpgroup.cuh"
 
 constexpr int kConsumers = kTileQueries / kWarpgroupRows;
-constexpr int kLoaderWarps = kIsQuantized ? 8 : 4, kFinishingWarps = kIsQuantized ? 4 : kLoadsRows;
+constexpr int kLoaderWarps = kWideningWarps == 2 ? 8 : 4, kFeedingWarps = kWideningWarps == 1 ? 1 : 2;
 static_assert(kThreads == 32 * kLoaderWarps + kConsumers * kWarpgroupThreads);
+static_assert(kFeedingWarps == 2 || !kLoadsRows);
 
 // Releasing K and Q holds up the exponentials, unless it waits to go under them. A single stage, the widening of fp8
 // and dropout's long steps cannot spare that time.
 constexpr bool kReleasesEarly = kQueryStages == 1 || kIsQuantized || kHasDropout;
-
-using KeyWalk = Walk<false, kTileQueries, kTileKeys>;
-
-struct KeyBarriers : RingBarriers<kStages> {
-  Barrier landed[kStages];  // for the finishing warps
-  bool lacks_page[kStages];
-
-  DEVICE void initialize() {
-    RingBarriers::initialize(max(kFinishingWarps, 1), 4 * kConsumers);
-    for (int stage = 0; kFinishingWarps && stage < kStages; ++stage) landed[stage].initialize(PageLoad::kArrivals);
-  }
-};
 
 struct Shared {
   SwizzledTile<Factor, kTileQueries, kHeadSize> q[kQueryStages];
@@ -47,64 +34,23 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-template <class Stage>
-DEVICE void load_key_tiles(const Attention& call, Mailbox mailbox, const Tensor& tensor, const RowMap& map,
-                           Stage (&stages)[kStages], KeyBarriers& barriers, bool asks) {
-  for (Ring<kStages> ring(barriers); mailbox.has_next();) {
-    const Tile tile = mailbox.take();
-    KeyWalk walk(call, tile);
-    auto next = [&] {
-      if constexpr (kIsCached) {
-        return PageEntries(call, cached_keys(call, tile), next_or_outside(walk).first_column);
-      } else {
-        return next_or_outside(walk);
-      }
-    };
-    auto ahead = next();
-    NO_UNROLL
-    for (bool more = true; more; ring.advance()) {
-      more = walk.more();
-      if (asks && !more) mailbox.ask_for_next();
-      if constexpr (kIsCached) {
-        const PageLoad pages(call, tensor, cached_keys(call, tile), ahead);
-        const bool lacks_page = kIsPaged && ahead.lacks_page(call, cached_keys(call, tile));
-        ahead = next();
-        ring.wait_until_free();
-        if (kIsPaged && lane_index() == 0) barriers.lacks_page[ring.stage()] = lacks_page;
-        pages.load(landing_of(stages[ring.stage()]), map,
-                   kFinishingWarps ? barriers.landed[ring.stage()] : ring.filled());
-      } else {
-        ring.wait_until_free();
-        if (elect_one()) {
-          ring.filled().arrive_and_expect(sizeof(Stage));
-          key_rows(tile.with_head(kv_head_of(call, tile.head)))
-              .load(stages[ring.stage()], map, ahead.first_column, ring.filled());
-        }
-        __syncwarp();
-        ahead = next();
-      }
-    }
-  }
-}
-
-// Readies the stages for wgmma, in the order in which it needs them.
-DEVICE void finish_key_tiles(const Attention& call, Shared& shared, int warp) {
-  Ring<kStages> k(shared.k_barriers), v(shared.v_barriers);
-  auto finish = [&](auto& stages, KeyBarriers& barriers, Ring<kStages>& ring) {
-    ring.wait_for(barriers.landed);
-    if constexpr (kIsQuantized) widen_in_place(stages[ring.stage()], warp);
-    fence_async_proxy();
-    __syncwarp();
-    if (lane_index() == 0) ring.filled().arrive();
-    ring.advance();
-  };
-  for (Mailbox mailbox(shared.mailbox); mailbox.has_next();) {
-    KeyWalk walk(call, mailbox.take());
-    NO_UNROLL
-    for (bool has_key = true, has_value = false; has_key || has_value; has_value = has_key, has_key = walk.more()) {
-      if (has_key) walk.next(), finish(shared.k, shared.k_barriers, k);
-      if (has_value) finish(shared.v, shared.v_barriers, v);
-    }
+// The work of all loading warps but the first.
+DEVICE void bring_keys_and_values(const HopperParams& params, Shared& shared, int warp) {
+  const Attention& call = params.call;
+  const Mailbox mailbox(shared.mailbox);
+  const Feed<kHeadSize> k = {call.k, params.k, shared.k, shared.k_barriers};
+  const Feed<kValueSize> v = {call.v, params.v, shared.v, shared.v_barriers};
+  const int finishing = warp - (kLoaderWarps - kFinishingWarps);
+  if (warp == 1) {
+    kFeedingWarps == 1 ? load_key_tiles(call, mailbox, true, k, v) : load_key_tiles(call, mailbox, true, k);
+  } else if (warp == kFeedingWarps) {
+    load_key_tiles(call, mailbox, false, v);
+  } else if (finishing >= 0 && !kIsQuantized) {
+    finish_key_tiles(call, mailbox, 0, k, v);
+  } else if (finishing >= kWideningWarps) {
+    finish_key_tiles(call, mailbox, finishing - kWideningWarps, v);
+  } else if (finishing >= 0) {
+    finish_key_tiles(call, mailbox, finishing, k);
   }
 }
 
@@ -219,6 +165,7 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
     strip.weigh<true>(scores, first_step);
     RoundedFragment<kTileKeys> weights = rounded<Factor>(scores);
     Fragment<kValueSize> out = {};
+    const Interval common_keys = strip.common_keys();
     auto start_out = [&] {
       v.wait_until_filled();
       start_adding_product(out, weights, columns_of(shared.v[v.stage()]));
@@ -241,7 +188,7 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
         strip.weigh(scores, found);
         pin(scores);
       } else {
-        strip.score(scores, found);
+        strip.score(scores, found, common_keys);
       }
       finish_products<0>(out);
       v.release();
@@ -277,10 +224,10 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_hopper(const __grid_constant__ HopperParams params) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared.mailbox.initialize(4 * kConsumers + 2 + kFinishingWarps);
+    shared.mailbox.initialize(4 * kConsumers + kFeedingWarps + kFinishingWarps);
     shared.q_barriers.initialize(1, 4 * kConsumers);
-    shared.k_barriers.initialize();
-    shared.v_barriers.initialize();
+    shared.k_barriers.initialize(4 * kConsumers);
+    shared.v_barriers.initialize(4 * kConsumers);
     fence_async_proxy();
   }
   __syncthreads();
@@ -290,15 +237,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_hopper(const _
   const int warp = warp_index();
   if (warp < kLoaderWarps) {
     if constexpr (kConsumers > 1) shrink_registers<kLoaderRegisters>();
-    Mailbox mailbox(shared.mailbox);
     if (warp == 0) {
       find_tiles_and_load_queries(params, shared);
-    } else if (warp == 1) {
-      load_key_tiles(params.call, mailbox, params.call.k, params.k, shared.k, shared.k_barriers, true);
-    } else if (warp == 2) {
-      load_key_tiles(params.call, mailbox, params.call.v, params.v, shared.v, shared.v_barriers, false);
-    } else if (warp >= kLoaderWarps - kFinishingWarps) {
-      finish_key_tiles(params.call, shared, warp - (kLoaderWarps - kFinishingWarps));
+    } else {
+      bring_keys_and_values(params, shared, warp);
     }
   } else {
     if constexpr (kConsumers > 1) grow_registers<kConsumerRegisters>();

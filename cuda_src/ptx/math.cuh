@@ -1,4 +1,4 @@
-// Conversions and the special function unit.
+// Conversions, the special function unit, and a reduction.
 #pragma once
 
 #include "ptx/types.cuh"
@@ -59,4 +59,15 @@ DEVICE float fast_tanh(float x) {
   float y;
   asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
+}
+
+// Of all lanes. The compiler knows that the warp agrees on it.
+DEVICE int warp_min(int value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_min_sync(kAllLanes, value);
+#else
+  UNROLL
+  for (int distance = 1; distance < 32; distance *= 2) value = min(value, __shfl_xor_sync(kAllLanes, value, distance));
+  return __shfl_sync(kAllLanes, value, 0);
+#endif
 }

@@ -10,10 +10,10 @@
 template <int kRows, int kWidth, int kColumns>
 DEVICE void store_shared(SwizzledTile<Element, kRows, kWidth>& tile, u32 strip, const RoundedFragment<kColumns>& values,
                          int first = 0) {
-  const u32 own = shared_address(tile.at(lane_index() % 16, lane_index() / 16 * 8)) + strip * kStripRows * 128;
+  const u32 own = shared_address(tile.at(lane_index() % 16, lane_index() / 16 * 8));
   UNROLL
   for (int column = 0; column < kWidth && first + column < kColumns; column += 16) {
-    store_matrices(tile.moved(own, 0, column), values.steps[(first + column) / 16]);
+    store_matrices(tile.moved(own, strip * kStripRows, column), values.steps[(first + column) / 16]);
   }
 }
 

@@ -13,12 +13,13 @@ from cuflash._gpu.schedule import MOST_DECODED, segment_count
 from cuflash._gpu.source import Constant
 from cuflash._gpu.strides import ceil_div, has_whole_chunks, round_up
 from cuflash._problem import ITEM_BYTES, Append, ArraySpec, Decode
+from cuflash._values import extent
 
 _CHUNK_THREADS = 128
 _COMBINE_WARPS = 4
 _COMBINE_BLOCKS = 4  # on a multiprocessor
 _PIECES_AT_ONCE = 5
-_RUN_BYTES = 256
+_RUN_BYTES = 256  # memory is slower if a warp reads less at a time, or off these bounds
 _MOST_HEADS = 4  # of a unit
 _LEAST_STEPS = 2  # of an even share
 _MOST_CUT_TOKENS = 32  # with `num_splits`; longer queries have blocks enough without
@@ -65,17 +66,12 @@ def _forward_pass(builder: Builder, prefers_hopper: bool) -> Callable[[Builder],
             name: cache._replace(spec=spec) for name, cache in caches.items() if (spec := staging.in_place(cache.spec))
         }
         # Single rows are found by 32-bit offsets, in units of 16 bytes.
-        in_reach = not hopper.loads_rows(builder) or all(_span_bytes(cache.spec) < 2**36 for cache in mapped.values())
+        in_reach = not hopper.loads_rows(builder) or all(extent(cache.spec)[1] <= 2**36 for cache in mapped.values())
         if mapped.keys() == caches.keys() and in_reach:
             builder.operands.update(mapped)
             return hopper.forward
     fits = portable_tiling.forward(problem.dtype, *compiled_sizes(problem), builder.features, builder.device)
     return portable.forward if fits and not builder.features.is_quantized else None
-
-
-def _span_bytes(spec: ArraySpec) -> int:
-    span = sum((extent - 1) * stride for extent, stride in zip(spec.shape, spec.strides, strict=True))
-    return span * ITEM_BYTES[spec.dtype]
 
 
 def _rotate_queries(builder: Builder) -> None:
@@ -95,11 +91,10 @@ def _launch_on_chunks(builder: Builder, name: str, constants: dict[str, Constant
 
 
 def _decode_few(builder: Builder, problem: Decode) -> None:
-    group = problem.q_heads // problem.kv_heads
     if problem.q_length * problem.q_heads > MAX_BLOCKS // 2:
         raise ValueError(f"q has {problem.q_length * problem.q_heads} rows, and the limit is {MAX_BLOCKS // 2}")
     sizes = compiled_sizes(problem)
-    rows = _expected_rows(builder, problem, group)
+    rows = _expected_rows(builder, problem)
     shape = Shape(problem.dtype, builder.features.is_quantized, *sizes, rows, _heads_together(problem))
     tiling = decode_tiling.choose(shape, builder.device)
     tokens = min(problem.q_length, builder.most_decoded)
@@ -149,7 +144,8 @@ def _constants(builder: Builder) -> dict[str, Constant]:
     }
 
 
-def _expected_rows(builder: Builder, problem: Decode, group: int) -> int:
+def _expected_rows(builder: Builder, problem: Decode) -> int:
+    group = builder.group
     if problem.batch_invariant:  # the tiling shapes the sums, so the batch must have no say in it
         return group
     if problem.packed:
@@ -160,17 +156,17 @@ def _expected_rows(builder: Builder, problem: Decode, group: int) -> int:
 
 
 def _heads_together(problem: Decode) -> int:
-    """Memory is fastest in aligned runs of 256 bytes, which narrow heads make up only together with their neighbours."""
+    """How many KV heads that lie end to end it takes to fill aligned runs of memory, as far as they can."""
     caches = problem.arrays["k"], problem.arrays["v"]
-    if not all(has_whole_chunks(cache) and cache.strides[2] == cache.shape[3] for cache in caches):
+    if not all(has_whole_chunks(cache) and cache.strides[-2] == cache.shape[-1] for cache in caches):
         return 1
-    alignment = math.gcd(_RUN_BYTES, *(cache.shape[3] * ITEM_BYTES[cache.dtype] for cache in caches))
+    alignment = math.gcd(_RUN_BYTES, *(cache.shape[-1] * ITEM_BYTES[cache.dtype] for cache in caches))
     return math.gcd(_RUN_BYTES // alignment, problem.kv_heads, _MOST_HEADS)
 
 
 def _even_shares(builder: Builder, problem: Decode, tiling: Tiling, tokens: int) -> tuple[params.Splits, int, int]:
     """The splits, the number of blocks and the number of slots."""
-    rows, runs = tokens * (problem.q_heads // problem.kv_heads), problem.kv_heads // tiling.unit_heads
+    rows, runs = tokens * builder.group, problem.kv_heads // tiling.unit_heads
     room = builder.device.multiprocessors * tiling.resident_blocks
     # The largest team that leaves little of the card idle.
     members = max(size for size in (1, 2, 4, 8, 16, 32) if runs % size == 0 and room % size <= room // 16)
@@ -188,7 +184,7 @@ def _even_shares(builder: Builder, problem: Decode, tiling: Tiling, tokens: int)
 
 
 def _fixed_cuts(builder: Builder, problem: Decode, tiling: Tiling, tokens: int) -> tuple[params.Splits, int, int]:
-    group = problem.q_heads // problem.kv_heads
+    group = builder.group
     if problem.num_splits is None:
         pieces, least_steps = _INVARIANT_PIECES, ceil_div(_INVARIANT_KEYS, tiling.tile_keys)
         most_cut = ceil_div(_INVARIANT_ROWS, group)

@@ -77,6 +77,6 @@ def factors(problem: Problem, features: Features) -> dict[str, float]:
         "before_adding": outer,
         "to_exponent": to_exponent,
         "headroom": 8 / to_exponent,
-        "far": 4096 / to_exponent,
+        "far": 4096 / to_exponent,  # `kFar` of attention/softmax.cuh, as a score
         "keep_scale": _dropout.keep_scale(problem.dropout) if features.has_dropout else 1,
     }

@@ -1,5 +1,6 @@
 """What lengths decide for the Hopper kernels. All the choices are compiled together, so no length compiles anew."""
 
+import math
 from collections.abc import Sequence
 
 from cuflash._gpu.builder import Builder
@@ -46,7 +47,7 @@ def _duration(builder: Builder, tiling: Forward) -> float:
     tiles = schedule.units * len(firsts) * (problem.q_length / length if problem.packed else 1)
     waves: float = tiles / builder.device.multiprocessors
     if problem.window == (None, None) and not problem.packed:  # Tiles of equal work end together.
-        waves = -(-waves // 1)
+        waves = math.ceil(waves)
     return max(waves * sum(times) / count, *times)
 
 

@@ -19,6 +19,7 @@ class Forward(NamedTuple):
     outbox_columns: int
     loader_registers: int
     consumer_registers: int
+    widening_warps: int  # for each of K and V; two make a warpgroup of their own
 
 
 class Backward(NamedTuple):
@@ -43,7 +44,7 @@ def forward(head_size: int, value_size: int, features: Features, loads_rows: boo
     """The tilings that lengths may choose among. With `loads_rows`, the copy engine cannot serve the cache."""
     size, is_plain = max(head_size, value_size), option_registers(features) == 0
 
-    def tiling(queries: int, loader_registers: int, consumer_registers: int) -> Forward:
+    def tiling(queries: int, loader_registers: int, consumer_registers: int, widening_warps: int = 0) -> Forward:
         q_bytes, key_bytes, is_tall = queries * _row_bytes(head_size), _row_bytes(head_size, value_size), queries > 128
         # For each key, a thread holds half a register of scores, a quarter of weights, and the bias loaded ahead.
         spare = (consumer_registers - 32 if is_tall else 192) - value_size // 2 - option_registers(features)
@@ -52,10 +53,12 @@ def forward(head_size: int, value_size: int, features: Features, loads_rows: boo
         keys = _multiple_of_16(128, spare / per_key, room / (2 * key_bytes))
         outbox = 64 if is_tall and size < 128 else value_size  # a second stage for Q is worth more than half a slab
         shares = _share_out(_TILE_BYTES, q_bytes, keys * key_bytes, queries, outbox)
-        return Forward(queries, keys, *shares, loader_registers, consumer_registers)
+        return Forward(queries, keys, *shares, loader_registers, consumer_registers, widening_warps)
 
-    if features.is_quantized:  # The warpgroup that widens the cache takes its registers from the others.
-        return [tiling(192, 32, 136) if is_plain and size <= 64 else tiling(128, 40, 216)]
+    if features.is_quantized:  # A warpgroup that widens the cache takes its registers from the others.
+        if is_plain and size <= 64:
+            return [tiling(192, 32, 136, 2) if loads_rows else tiling(192, 32, 160, 1)]
+        return [tiling(128, 40, 216, 2)]
     usual = tiling(128, *((24, 240) if value_size > 192 and not _looks_up(features) else (40, 232)))
     if not is_plain:
         return [usual]

@@ -124,17 +124,18 @@ def _cost(variant, q_length, kv_length, batch, kv_heads, group):
 def cache_cases(one_of, backend, variant):
     """For `decode` and `append`."""
     kernels = max(3, hypothesis.settings().max_examples // 30)
-    (fewest, most), page_sizes, storages, splits, table_dtype = _kernel_choices(variant, one_of(range(kernels)))
+    (fewest, most), page_sizes, placing, splits, table_dtype = _kernel_choices(variant, one_of(range(kernels)))
+    heads, layouts, storages = placing
     count = group = 0
     while not fewest <= count * group <= most:
         count, group = one_of([1, 1, 1, 2, 3, 5, 8, 17, 33, 130]), one_of([1, 1, 4, 4, 6, 7, 8, 13, 16, 32])
     counts = [count] * one_of([1, 2, 3, 5] if most <= 32 else [1, 2])
     if "packed" in variant:
         counts[1:] = [one_of([0, 1, 1, count, count]) for _ in counts[1:]]
-    longest, kv_heads = one_of([70, 140, 140, 300, 700]), one_of([1, 2, 3])
+    longest, kv_heads = one_of([70, 140, 140, 300, 700]), one_of(heads)
     budget = 3 * one_of(_BUDGETS)
     if _cost(variant, count, longest // 2, (len(counts),), kv_heads, group) > budget:
-        counts, kv_heads = counts[:2], 1
+        counts, kv_heads = counts[:2], heads[0]
     while longest > 70 and _cost(variant, count, longest // 2, (len(counts),), kv_heads, group) > budget:
         longest //= 2
     earlier = [-1, 0, 1, 15, *(edge for edge in _EDGES if edge < longest)]
@@ -145,7 +146,7 @@ def cache_cases(one_of, backend, variant):
         kv_heads=kv_heads,
         group=group,
         page_size=one_of(page_sizes),
-        layout=one_of(["bshd", "bhsd"]),
+        layout=one_of(layouts),
         storage=one_of(storages),
         token_storage=one_of(_STORAGES),
         values=one_of(["normal"] * 4 + ["large", "offset", "negative"]),
@@ -157,14 +158,25 @@ def cache_cases(one_of, backend, variant):
     )
 
 
+# KV heads, layouts and storages. The last two have heads that are decoded together if they are narrow.
+_CACHE_PLACINGS = [
+    ([1, 3], ["bshd", "bhsd"], ["compact", "interleaved", "side by side"]),
+    ([1, 2, 3], ["bshd", "bhsd"], ["side by side"]),
+    ([1, 2, 3], ["bhsd"], ["compact", "interleaved"]),
+    *[([1, 2, 3], ["bshd", "bhsd"], ["shifted", "padded", "flipped"])] * 2,
+    ([2, 2, 6], ["bshd"], ["compact", "interleaved"]),
+    ([4], ["bshd"], ["compact", "interleaved"]),
+]
+
+
 @functools.cache
 def _kernel_choices(variant, number):
-    """Ranges of rows, page sizes, storages and splits within which the decoding kernel stays the same."""
+    """Ranges of rows, page sizes, placings and splits within which the decoding kernel stays the same."""
     one_of = _chooser(_hash(variant), number)
     return (
         [(1, 16), (33, 150), (17, 32), (1, 16)][number % 4],
         one_of([[1, 3, 7], [2, 6], [4, 12], [8, 24], [16, 48], [16, 48], [64, 256], [64, 256]]),
-        one_of([["compact", "interleaved", "side by side"]] * 2 + [["shifted", "padded", "flipped"]]),
+        one_of(_CACHE_PLACINGS),
         one_of([[None], [None], [1, 2, 5, 1000]]),
         one_of(["int32", "int64"]),
     )

@@ -23,3 +23,8 @@ DEVICE float fast_reciprocal(float x) { return flush_denormal(1 / flush_denormal
 
 // Rounded to 12 bits, so that a kernel which needs more than the hardware promises fails here too.
 DEVICE float fast_tanh(float x) { return x != x ? x : __uint_as_float((__float_as_uint(tanhf(x)) + 0x800) & ~0xfffu); }
+
+DEVICE int warp_min(int value) {
+  for (int distance = 1; distance < 32; distance *= 2) value = min(value, __shfl_xor_sync(kAllLanes, value, distance));
+  return value;
+}
