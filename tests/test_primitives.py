@@ -79,9 +79,9 @@ def test_every_fp8_value_widens_exactly(device, architecture):
     if architecture and isinstance(device, _gpu.Device):  # older cards have no instruction for it
         device = _gpu.Device(0, architecture)
     codes = np.arange(256, dtype=np.uint8)
-    words = np.stack([codes, codes[::-1], codes, codes], axis=-1)
-    _, wide = launch(device, program("widen_fp8", 256), [words, np.zeros((256, 2), np.float16)])
-    assert_array_equal(wide, words[:, :2].view(ml_dtypes.float8_e4m3fn).astype(np.float16))
+    words = np.stack([codes, codes[::-1], codes ^ 0x55, codes ^ 0x99], axis=-1)
+    _, wide = launch(device, program("widen_fp8", 256), [words, np.zeros((256, 4), np.float16)])
+    assert_array_equal(wide, words.view(ml_dtypes.float8_e4m3fn).astype(np.float16))
 
 
 def test_special_functions(device):

@@ -44,10 +44,11 @@ struct Feed {
     ring.advance();
   }
 
-  DEVICE void load(const PageLoad& pages, bool lacks_page) {
+  DEVICE void load(const PageLoad& pages, int step, bool lacks_page) {
     ring.wait_until_free();
     if (kIsPaged && lane_index() == 0) barriers.lacks_page[ring.stage()] = lacks_page;
-    pages.load(landing_of(stages[ring.stage()]), map, kFinishingWarps ? barriers.landed[ring.stage()] : ring.filled());
+    pages.load(landing_of(stages[ring.stage()]), map, kFinishingWarps ? barriers.landed[ring.stage()] : ring.filled(),
+               step);
     ring.advance();
   }
 
@@ -68,26 +69,30 @@ DEVICE void load_key_tiles(const Attention& call, Mailbox mailbox, bool asks, Fi
   while (mailbox.has_next()) {
     const Tile tile = mailbox.take();
     KeyWalk walk(call, tile);
-    auto next = [&] {
-      if constexpr (kIsCached) {
-        return PageEntries(call, cached_keys(call, tile), next_or_outside(walk).first_column);
-      } else {
-        return next_or_outside(walk);
+    if constexpr (kIsCached) {
+      const CachedKeys cached = cached_keys(call, tile);
+      PageEntries ahead(call, cached, walk);
+      NO_UNROLL
+      for (bool more = true; more;) {
+        const PageLoad pages(call, feed.tensor, cached, ahead);
+        const u32 lacking = kIsPaged ? ahead.lacking(call, cached) : 0;
+        const int steps = ahead.steps();
+        more = walk.more();
+        ahead = {call, cached, walk};
+        NO_UNROLL
+        for (int step = 0; step < steps; ++step) {
+          if (asks && !more && step == steps - 1) mailbox.ask_for_next();
+          const bool lacks_page = lacking & PageEntries::lanes_of(step);
+          feed.load(pages, step, lacks_page), (others.load(pages, step, lacks_page), ...);
+        }
       }
-    };
-    auto ahead = next();
-    NO_UNROLL
-    for (bool more = true; more;) {
-      more = walk.more();
-      if (asks && !more) mailbox.ask_for_next();
-      if constexpr (kIsCached) {
-        const PageLoad pages(call, feed.tensor, cached_keys(call, tile), ahead);
-        const bool lacks_page = kIsPaged && ahead.lacks_page(call, cached_keys(call, tile));
-        ahead = next();
-        feed.load(pages, lacks_page), (others.load(pages, lacks_page), ...);
-      } else {
-        feed.load(call, tile, ahead);
-        ahead = next();
+    } else {
+      NO_UNROLL
+      for (bool more = true; more;) {
+        const Step step = next_or_outside(walk);
+        more = walk.more();
+        if (asks && !more) mailbox.ask_for_next();
+        feed.load(call, tile, step);
       }
     }
   }

@@ -59,12 +59,15 @@ class Mask {
 
   template <int kColumns>
   DEVICE void apply(Fragment<kColumns>& scores, Step step, bool meets_edge) const {
-    if (meets_edge) hide_outside_intervals(scores, step.first_column);
+    const bool lacks_page = kIsPaged && step.partial;
+    if (meets_edge | lacks_page) {  // so that the usual step takes one jump
+      if (meets_edge) hide_outside_intervals(scores, step.first_column);
+      if (lacks_page) hide_keys_without_page(scores, step.first_column);
+    }
     if ((kHasMask || (kHasRange && kKeyRows)) && step.partial && queries_ > 0) {
       hide_unless<kColumns % 64 ? 4 : 8>(scores,
                                          [&](int half, int slot) { return listed(step.first_column, half, slot); });
     }
-    if (kIsPaged && step.partial) hide_keys_without_page(scores, step.first_column);
     const Interval drafted = {sequence_.offset, sequence_.offset + call_.draft_length};
     if (kHasDraft && drafted.meets({step.first_column, step.first_column + kColumns}) && queries_ > 0) {
       hide_by_draft(scores, step.first_column);

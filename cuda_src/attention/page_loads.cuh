@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/kv_cache.cuh"
+#include "attention/walk.cuh"
 #include "ptx/cp_async.cuh"
 #include "tile/tensor_rows.cuh"
 
@@ -14,43 +15,55 @@ DEVICE auto& landing_of(SwizzledTile<Factor, kTileKeys, kColumns>& stage) {
 // Which of eight rows a quad copies. Those of two neighbours are 4 apart, which puts them into different banks.
 DEVICE int row_of_quad() { return lane_index() / 8 + lane_index() / 4 % 2 * 4; }
 
-// This lane's entries of the page table for a tile of keys: that of one box, or those of one row in 32. They are best
-// asked for a step ahead, since the answer queues behind all copies that were asked for before.
+constexpr int kBoxes = kTileKeys / kBoxKeys;  // of a step
+
+// This lane's entries of the page table: that of one box among those of several steps, or those of one row in 32 of a
+// single step. They are best asked for ahead, since the answer queues behind all copies that were asked for before.
 class PageEntries {
  public:
-  static constexpr int kCount = kLoadsRows ? (kTileKeys + 31) / 32 : 1;
+  static constexpr int kCount = kLoadsRows ? (kTileKeys + 31) / 32 : 1, kStepLanes = kLoadsRows ? 32 : kBoxes;
 
-  DEVICE PageEntries(const Attention& call, const CachedKeys& cached, int first_key) : first_key_(first_key) {
+  // Takes one step at least.
+  template <class KeyWalk>
+  DEVICE PageEntries(const Attention& call, const CachedKeys& cached, KeyWalk& walk) {
+    NO_UNROLL
+    do {
+      const int first_key = next_or_outside(walk).first_column;
+      if (lane_index() / kStepLanes == steps_) first_key_ = first_key;
+    } while (++steps_ < 32 / kStepLanes && walk.more());
     UNROLL
     for (int entry = 0; entry < kCount; ++entry)
       pages_[entry] = (is_wanted(cached, entry) ? slot_of(call, cached.sequence, key(entry)) : kNowhere).page;
   }
 
+  DEVICE int steps() const { return steps_; }
   DEVICE int key(int entry) const { return first_key_ + row(entry); }
   DEVICE Slot slot(const Attention& call, int entry) const { return {pages_[entry], row_in_page(call, key(entry))}; }
 
-  // For the whole tile.
-  DEVICE bool lacks_page(const Attention& call, const CachedKeys& cached) const {
+  // A bit for each lane.
+  DEVICE u32 lacking(const Attention& call, const CachedKeys& cached) const {
     bool lacks = false;
     UNROLL
     for (int entry = 0; entry < kCount; ++entry) lacks |= is_wanted(cached, entry) & !slot(call, entry).exists(call);
-    return __any_sync(kAllLanes, lacks);
+    return __ballot_sync(kAllLanes, lacks);
+  }
+
+  static DEVICE u32 lanes_of(int step) { return kAllLanes >> (32 - kStepLanes) << step * kStepLanes; }
+
+  static DEVICE int row(int entry) {
+    return kLoadsRows ? 32 * entry + lane_index() % 4 * 8 + row_of_quad() : lane_index() % kBoxes * kBoxKeys;
   }
 
  private:
-  static DEVICE int row(int entry) {
-    return kLoadsRows ? 32 * entry + lane_index() % 4 * 8 + row_of_quad() : lane_index() * kBoxKeys;
-  }
-
   DEVICE bool is_wanted(const CachedKeys& cached, int entry) const {
     return row(entry) < kTileKeys && cached.keys.meets({key(entry), key(entry) + kBoxKeys});
   }
 
-  int first_key_;
+  int steps_ = 0, first_key_ = kLargestOffset;
   PageNumber pages_[kCount];
 };
 
-// Through a tensor map, in boxes of `kBoxKeys` keys that never straddle two pages. Each of the first lanes takes a box.
+// Through a tensor map, in boxes of `kBoxKeys` keys that never straddle two pages. Each lane takes a box.
 // One that is before the window or has no page arrives as zeros.
 class PageBox {
  public:
@@ -63,10 +76,9 @@ class PageBox {
   }
 
   template <class Landing>
-  DEVICE void load(Landing& landing, const RowMap& map, Barrier& barrier) const {
+  DEVICE void load(Landing& landing, const RowMap& map, Barrier& barrier, int step) const {
     if (lane_index() == 0) barrier.arrive_and_expect(sizeof(Landing));
-    if (lane_index() < kTileKeys / kBoxKeys)
-      rows_.load_box<kBoxKeys>(landing, lane_index() * kBoxKeys, map, 0, barrier);
+    if (lane_index() / kBoxes == step) rows_.load_box<kBoxKeys>(landing, PageEntries::row(0), map, 0, barrier);
     __syncwarp();
   }
 
@@ -92,7 +104,7 @@ class PageRows {
   }
 
   template <int kColumns>
-  DEVICE void load(SwizzledTile<Factor, kTileKeys, kColumns>& landing, const RowMap&, Barrier& barrier) const {
+  DEVICE void load(SwizzledTile<Factor, kTileKeys, kColumns>& landing, const RowMap&, Barrier& barrier, int) const {
     const int own_chunk = lane_index() % 4;
     const u32 own = shared_address(opaque(landing.at(row_of_quad(), 8 * own_chunk)));
     const auto* origin = opaque_global(static_cast<const Vector<u32, 4>*>(cache_.data) + own_chunk);

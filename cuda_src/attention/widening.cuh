@@ -39,29 +39,30 @@ DEVICE float convert_query(SwizzledTile<T, kRows, kHeadSize>& queries, int row, 
 // Widens a tile whose rows hold fp8 in their first halves. One or two warps take four of every eight rows at a time,
 // eight lanes to a row, with `kLoads` in flight.
 template <int kWarps, int kLoads, int kRows, int kColumns>
-DEVICE void widen_in_place(SwizzledTile<float16, kRows, kColumns>& stage, int warp) {
-  constexpr int kSlabs = (kColumns + 63) / 64, kTurns = kRows / 8, kTurnsAtOnce = kLoads / kSlabs;
-  auto offset = [](int turn, int slab) { return (slab * kRows + 8 * turn) * 64; };
+DEVICE void widen_in_place(SwizzledTile<float16, kRows, kColumns>& stage, u32 warp) {
+  constexpr int kSlabs = (kColumns + 63) / 64, kTurns = kRows / 8;
+  // The last slab comes first, so that no bytes are overwritten before they are read.
+  auto slab_of = [](int item) { return kSlabs - 1 - item / kTurns; };
+  auto offset = [](int item, int slab) { return (slab * kRows + item % kTurns * 8) * 64; };
   NO_UNROLL
-  for (int half = warp; half < warp + 2 / kWarps; ++half) {
+  for (u32 half = warp; half < warp + 2 / kWarps; ++half) {
     // The two rows of half a warp are 4 apart, which puts their halves of a slab into different banks.
-    const int row = half * 2 + lane_index() / 16 + lane_index() / 8 % 2 * 4, chunk = lane_index() % 8;
+    const u32 row = half % 2 * 2 + lane_index() / 16 + lane_index() / 8 % 2 * 4, chunk = lane_index() % 8;
     float16* const narrow[2] = {opaque(stage.at(row, 4 * chunk)), opaque(stage.at(row, 32 + 4 * chunk))};
     float16* const wide = opaque(stage.at(row, 8 * chunk));
     UNROLL
-    for (int first = 0; first < kTurns; first += kTurnsAtOnce) {
-      const int count = min(kTurnsAtOnce, kTurns - first) * kSlabs;
+    for (int first = 0; first < kSlabs * kTurns; first += kLoads) {
       Vector<u32, 2> bytes[kLoads];
       UNROLL
-      for (int index = 0; index < count; ++index) {
-        const int turn = first + index / kSlabs, slab = index % kSlabs;
-        bytes[index] = *reinterpret_cast<Vector<u32, 2>*>(narrow[slab % 2] + offset(turn, slab / 2));
+      for (int item = first; item < min(first + kLoads, kSlabs * kTurns); ++item) {
+        const int slab = slab_of(item);
+        bytes[item - first] = *reinterpret_cast<Vector<u32, 2>*>(narrow[slab % 2] + offset(item, slab / 2));
       }
       __syncwarp();
       UNROLL
-      for (int index = 0; index < count; ++index) {
-        *reinterpret_cast<Vector<u32, 4>*>(wide + offset(first + index / kSlabs, index % kSlabs)) =
-            widen_eight(bytes[index][0], bytes[index][1]);
+      for (int item = first; item < min(first + kLoads, kSlabs * kTurns); ++item) {
+        const Vector<u32, 2> eight = bytes[item - first];
+        *reinterpret_cast<Vector<u32, 4>*>(wide + offset(item, slab_of(item))) = widen_eight(eight[0], eight[1]);
       }
     }
   }

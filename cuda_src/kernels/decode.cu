@@ -8,12 +8,12 @@
 // into strips of one KV head and wide values into bands of channels. Each has a softmax of its own, until the end of a
 // piece.
 //
-// Shared memory. Q, and a ring of stages with the keys and values of one step. At the end of a piece the warps' sums
-// take the ring's place.
+// Shared memory. Q, and two stages for the keys and values of a step, or one if they are wide. At the end of a piece
+// the warps' sums take their place.
 //
-// Barriers. Two a step, among the warps of a slice: one says that its stage has landed, and one that all have done with
-// it. The stage is asked for again at once, so nearly all of the ring is always in flight. The whole block meets only
-// where a piece starts and ends.
+// Barriers. The warps of a slice meet when its stage has landed, and then ask for the next before they multiply. That
+// keeps one stage in flight, and more would only lengthen the memory's queues. The whole block meets only where a piece
+// starts and ends.
 #include "attention/pieces.cuh"
 #include "attention/rotary.cuh"
 #include "attention/widening.cuh"
@@ -26,9 +26,8 @@ constexpr int kUnitRows = kUnitHeads * kTileRows, kStrips = kUnitRows / kStripRo
 constexpr int kWarps = kThreads / 32, kSliceWarps = kStrips * kBands;
 constexpr int kSliceKeys = kTileKeys / kSlices, kValueColumns = kBands * kBandChannels;
 constexpr int kLoadedKeys = kTileKeys / kWarps;  // by one warp, in each step
-constexpr int kPrefetchedSteps = 2;
 constexpr int kFewestSteps = 16;  // of a later piece that is prefetched; a run of shorter ones is faster without
-static_assert(kWarps == kSlices * kSliceWarps && kLoadedKeys <= 32);
+static_assert(kWarps == kSlices * kSliceWarps && kLoadedKeys <= 32 && kStages <= 2);
 static_assert(kUnitHeads == 1 || kHasWholeChunks);  // and each head's row ends where the next one's starts
 
 struct Stage {
@@ -146,8 +145,9 @@ class KeyLoader {
 };
 
 // Keeps the memory busy until the block can ask for a piece in earnest.
+template <int kSteps>
 DEVICE void prefetch_start(const Attention& call, const Piece& piece) {
-  constexpr int kRows = kCanStartEarly && kHasWholeChunks ? 2 * kPrefetchedSteps * kTileKeys : 0;
+  constexpr int kRows = kCanStartEarly && kHasWholeChunks ? 2 * kSteps * kTileKeys : 0;
   NO_UNROLL
   for (int index = threadIdx.x; index < kRows; index += kThreads) {
     const int key = index / (2 * kTileKeys) * kTileKeys + index % kTileKeys;
@@ -281,7 +281,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const u32 warp = warp_index();
   Piece next;
   if constexpr (kCanStartEarly) {
-    if (Pieces(params).next(next)) prefetch_start(call, next);
+    if (Pieces(params).next(next)) prefetch_start<3>(call, next);
     wait_for_previous_kernel();
     forget_earlier_reads();
   } else {
@@ -291,32 +291,36 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
   Pieces pieces(params);
   pieces.clear_record();
-  for (bool more = pieces.next(next); more;) {
+  for (bool more = pieces.next(next), is_cold = !kCanStartEarly; more; is_cold = true) {
     const Piece piece = next;
     KeyLoader loader(call, piece, warp);
     ask_for_queries(call, shared, piece);
+    // Unless an early start has brought its keys into L2, a piece waits for memory, and so asks for both stages at
+    // once.
+    const bool asks_both = kStages == 2 && is_cold;
     NO_UNROLL
-    for (int stage = 0; stage < kStages; ++stage) loader.ask_for_step(shared, stage);
+    for (int stage = 0; stage <= asks_both; ++stage) loader.ask_for_step(shared, stage);
+    if (!asks_both) cp_async_commit();
     announce(params, piece);
     Share<kIsQuantized> share(call, shared, piece, warp);
 
-    cp_async_wait<kStages - 1>();
+    cp_async_wait<1>();
     __syncthreads();
     if constexpr (kHasRotary) rotate_queries(call, shared, piece), __syncthreads();
     if constexpr (kIsQuantized) convert_queries(call, shared, piece), __syncthreads();
 
     NO_UNROLL
     for (int key = piece.first_key, stage = 0; key < piece.keys.stop; key += kTileKeys) {
+      if (kStages == 2 && !(asks_both && key == piece.first_key)) loader.ask_for_step(shared, stage ^ 1);
       share.attend(stage, key);
-      meet_slice(warp);
-      loader.ask_for_step(shared, stage);
-      stage = stage == kStages - 1 ? 0 : stage + 1;
-      cp_async_wait<kStages - 1>();
+      if constexpr (kStages == 1) meet_slice(warp), loader.ask_for_step(shared, 0);
+      stage ^= kStages - 1;
+      cp_async_wait<0>();
       meet_slice(warp);
     }
 
     more = pieces.next(next);
-    if (more && next.keys.stop - next.first_key >= kFewestSteps * kTileKeys) prefetch_start(call, next);
+    if (more && next.keys.stop - next.first_key >= kFewestSteps * kTileKeys) prefetch_start<1>(call, next);
     __syncthreads();
     share.hand_in();
     __syncthreads();

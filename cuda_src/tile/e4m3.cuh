@@ -12,8 +12,7 @@ DEVICE float widen(e4m3 value) { return widen(float16{u16(widen_e4m3_pair(value.
 
 // Eight of them as float16. This is exact.
 DEVICE Vector<u32, 4> widen_eight(u32 first, u32 second) {
-  return {
-      {widen_e4m3_pair(first), widen_e4m3_pair(first >> 16), widen_e4m3_pair(second), widen_e4m3_pair(second >> 16)}};
+  return {{widen_e4m3_pair(first), widen_e4m3_pair<1>(first), widen_e4m3_pair(second), widen_e4m3_pair<1>(second)}};
 }
 
 // Rounds to nearest even, and saturates.

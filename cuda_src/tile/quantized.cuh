@@ -37,8 +37,8 @@ DEVICE void add_quantized_dot_products(Fragment<kRows>& sums, const Left& left,
                                        SwizzledTile<e4m3, kRows, kColumns>& tile) {
   for_each_block<false, kColumns>(tile, 0, [&](int row, int column, u32 first, u32 second) {
     const Operand a = left(0, column / 16);
-    mma<float16>(sums.values + row / 2, a.words, widen_e4m3_pair(first), widen_e4m3_pair(first >> 16));
-    mma<float16>(sums.values + row / 2 + 4, a.words, widen_e4m3_pair(second), widen_e4m3_pair(second >> 16));
+    mma<float16>(sums.values + row / 2, a.words, widen_e4m3_pair(first), widen_e4m3_pair<1>(first));
+    mma<float16>(sums.values + row / 2 + 4, a.words, widen_e4m3_pair(second), widen_e4m3_pair<1>(second));
   });
 }
 
@@ -52,6 +52,6 @@ DEVICE void add_quantized_rows(Fragment<kWidth>& sums, const Fragment<kRows>& we
     first = __byte_perm(first, 0, 0x3120), second = __byte_perm(second, 0, 0x3120);
     float* eight = sums.values + column / 2;
     mma<float16>(eight, left.steps[row / 16], widen_e4m3_pair(first), widen_e4m3_pair(second));
-    mma<float16>(eight + 4, left.steps[row / 16], widen_e4m3_pair(first >> 16), widen_e4m3_pair(second >> 16));
+    mma<float16>(eight + 4, left.steps[row / 16], widen_e4m3_pair<1>(first), widen_e4m3_pair<1>(second));
   });
 }

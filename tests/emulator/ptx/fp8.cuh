@@ -2,7 +2,9 @@
 
 #include "ptx/types.cuh"
 
-DEVICE u32 widen_e4m3_pair(u32 pair) {
+template <int kHalf = 0>
+DEVICE u32 widen_e4m3_pair(u32 four) {
+  const u32 pair = four >> 16 * kHalf;
   auto widen_one = [](u32 bits) -> u32 {
     const int exponent = bits >> 3 & 15, mantissa = bits & 7;
     if (exponent == 15 && mantissa == 7) return 0x7fff;
