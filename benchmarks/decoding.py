@@ -55,18 +55,23 @@ BESIDE_PEERS = (
     Batch("page16-b64-4k", (4096,) * 64, page=16),
 )
 
+_PROMPT_CACHES = {
+    "dense": (None, False),
+    "page16": (16, False),
+    "page1": (1, False),
+    "fp8-page16": (16, True),
+    "fp8-page1": (1, True),
+}
+
 # Each beside what it is held against: another batch, or `attention` on the same lengths.
 COMPARED = (
     (Batch("ragged", (1024,) * 63 + (131072,), page=16), Batch("even", (3056,) * 64, page=16)),
     (Batch("fp8", (8192,) * 16, fp8=True), Batch("bfloat16", (8192,) * 16)),
-    (Batch("prompts-dense", (8192,) * 2, tokens=4096), None),
-    (Batch("prompts-page1", (8192,) * 2, tokens=4096, page=1), None),
-    (Batch("prompts-page1-d64", (8192,) * 2, tokens=4096, page=1, dim=64), None),
-    (Batch("prompts-page1-d256", (8192,) * 2, tokens=4096, page=1, heads=16, dim=256), None),
-    (Batch("prompts-page16", (8192,) * 2, tokens=4096, page=16), None),
-    (Batch("prompts-page256", (8192,) * 2, tokens=4096, page=256), None),
-    (Batch("prompts-fp8", (8192,) * 2, tokens=4096, page=16, fp8=True), None),
-    (Batch("prompts-fp8-d64", (8192,) * 2, tokens=4096, page=16, fp8=True, dim=64), None),
+    *(
+        (Batch(f"prompts-{name}-d{dim}", (8192,) * 2, 4096, min(4096 // dim, 32), dim=dim, page=page, fp8=fp8), None)
+        for name, (page, fp8) in _PROMPT_CACHES.items()
+        for dim in (64, 128, 256)
+    ),
     (Batch("mixed-page16", (2048,) * 32 + (8192,) * 2, tokens=(1,) * 32 + (2048,) * 2, page=16), None),
 )
 
@@ -79,7 +84,7 @@ def run(report: Report, backend: str) -> None:
         with report.attempt(batch.name):
             _beside_peers(report, batch, backend, peers)
 
-    columns = {"case": ("<18", ""), "us": (">8", ".1f"), "against": (">10", ""), "its_us": (">8", ".1f")}
+    columns = {"case": ("<24", ""), "us": (">8", ".1f"), "against": (">10", ""), "its_us": (">8", ".1f")}
     report.table("caches", "Other batches and caches", columns | {"speed": (">6", ".2f")})
     for batch, other in COMPARED:
         with report.attempt(batch.name):

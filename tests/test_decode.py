@@ -11,6 +11,7 @@ from support.cache_truth import FP8, check_decode
 from support.storage import poisoned
 from support.variants import (
     ALL_PAGED,
+    ALL_SPLIT,
     CACHE_OPTIONS,
     CACHE_POOL,
     DENSE_CACHE,
@@ -94,7 +95,7 @@ def test_query_heads_per_kv_head(backend, variant, group):
         check_case(backend, CacheCase(variant, (count,) * 2, (200, 35), group=group))
 
 
-@pytest.mark.parametrize("variant", [variant("bfloat16", (80, 72), "causal alibi sinks"), FP8_CACHE, ALL_PAGED])
+@pytest.mark.parametrize("variant", [variant("bfloat16", (80, 72), "causal alibi sinks"), FP8_CACHE, ALL_SPLIT])
 @pytest.mark.parametrize(("kv_heads", "count", "num_splits"), [(12, 1, None), (6, 9, 3)])
 def test_narrow_heads_that_are_read_together_stay_apart(backend, variant, kv_heads, count, num_splits):
     case = CacheCase(variant, (count,) * 2, (700, 35), kv_heads=kv_heads, group=3, num_splits=num_splits, seed=1)

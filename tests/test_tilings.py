@@ -11,7 +11,7 @@ from support.dry_run import DryRun
 from support.variants import CAUSAL, FULL, MIXED, PAGED
 
 import cuflash
-from cuflash._gpu import hopper_choice, params
+from cuflash._gpu import decode_tiling, hopper_choice, params
 
 # Those that remember no plan.
 HOPPER = [one for one in available() if isinstance(one, Direct) and one.family == "hopper"]
@@ -64,6 +64,14 @@ def test_scores_that_outgrow_their_anchor_change_no_other_row(tiled, variant):
     assert_same_bits({"out": found["out"][:, 1::3]}, {"out": calm["out"][:, 1::3]})
 
 
+@on_hopper
+def test_decoding_with_the_single_stage_of_small_cards(backend, monkeypatch):
+    choose = decode_tiling.choose
+    monkeypatch.setattr(decode_tiling, "choose", lambda *arguments: choose(*arguments)._replace(stages=1))
+    *arrays, options = CacheCase(PAGED, (5,) * 3, (5000, 70, 900), stray_pages=True).decode()
+    check_decode(backend, *arrays, **options)
+
+
 @pytest.mark.parametrize(
     ("shape", "options", "rows"),
     [
@@ -107,6 +115,18 @@ def test_large_groups_of_causal_heads_are_shared_out_on_a_full_card(group, causa
 def test_neighbouring_heads_are_decoded_together_until_they_fill_runs_of_memory(kv_heads, size, together):
     programs = {one.name: one for one in offline.programs(offline.decode_problem(size, kv_heads=kv_heads))}
     assert programs["decode"].constants["unit_heads"] == together
+
+
+def test_a_cache_of_one_slot_and_an_invariant_batch_keep_the_usual_tiling():
+    def together(slots):
+        q, cache = np.zeros((2, 8, 1, 64), "e"), np.zeros((2, 8, slots, 64), "e")
+        framework = DryRun()
+        cuflash.decode(*framework.own([q, cache, cache]), layout="bhsd")
+        return {one.constants["unit_heads"] for one in framework.card.programs.values() if one.name == "decode"}
+
+    assert together(1) == together(2) == {1}
+    invariant = offline.programs(offline.decode_problem(64, batch_invariant=True))
+    assert {program.constants["unit_heads"] for program in invariant} == {1}
 
 
 @pytest.mark.parametrize("divisor", [1, 2, 3, 7, 16, 1000, 65537, 2**30 + 1, 2**31 - 1])

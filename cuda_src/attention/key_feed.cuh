@@ -10,6 +10,7 @@
 #include "attention/widening.cuh"
 
 constexpr int kFinishingWarps = kIsQuantized ? 2 * kWideningWarps : kLoadsRows;
+constexpr int kWideningLoads = kLoaderRegisters / 4 - 2;  // in flight: as many as do not spill
 
 using KeyWalk = Walk<false, kTileQueries, kTileKeys>;
 
@@ -55,7 +56,7 @@ struct Feed {
   // Readies a stage for wgmma.
   DEVICE void finish(int warp) {
     ring.wait_for(barriers.landed);
-    if constexpr (kIsQuantized) widen_in_place<kWideningWarps, kLoaderRegisters / 4 - 2>(stages[ring.stage()], warp);
+    if constexpr (kIsQuantized) widen_in_place<kWideningWarps, kWideningLoads>(stages[ring.stage()], warp);
     fence_async_proxy();
     __syncwarp();
     if (lane_index() == 0) ring.filled().arrive();
@@ -63,7 +64,7 @@ struct Feed {
   }
 };
 
-// Several feeds share what the first finds out about the pages, which only boxes allow.
+// `others` get the first feed's boxes of a cache. Rows cannot be shared so, since they hold its tensor's offsets.
 template <class First, class... Others>
 DEVICE void load_key_tiles(const Attention& call, Mailbox mailbox, bool asks, First feed, Others... others) {
   while (mailbox.has_next()) {

@@ -35,7 +35,7 @@ class Mask {
   template <int kColumns>
   DEVICE void apply(Fragment<kColumns>& scores, Step step) const {
     const Interval columns = own_columns<kColumns>(step);
-    apply(scores, step, __any_sync(kAllLanes, !visible_[0].covers(columns) || !visible_[1].covers(columns)));
+    hide(scores, step, __any_sync(kAllLanes, !visible_[0].covers(columns) || !visible_[1].covers(columns)));
   }
 
   // What the intervals of all lanes have in common. A kernel with a register to keep it spares each step the vote.
@@ -47,7 +47,7 @@ class Mask {
   template <int kColumns>
   DEVICE void apply(Fragment<kColumns>& scores, Step step, Interval common) const {
     const Interval columns = own_columns<kColumns>(step);
-    apply(scores, step, (kHasStart && columns.start < common.start) || columns.stop > common.stop);
+    hide(scores, step, (kHasStart && columns.start < common.start) || columns.stop > common.stop);
   }
 
  private:
@@ -58,7 +58,7 @@ class Mask {
   }
 
   template <int kColumns>
-  DEVICE void apply(Fragment<kColumns>& scores, Step step, bool meets_edge) const {
+  DEVICE void hide(Fragment<kColumns>& scores, Step step, bool meets_edge) const {
     const bool lacks_page = kIsPaged && step.partial;
     if (meets_edge | lacks_page) {  // so that the usual step takes one jump
       if (meets_edge) hide_outside_intervals(scores, step.first_column);

@@ -73,9 +73,9 @@ struct Demand {
     steps = ceil_div<u32>(max(keys.stop - first_key, 1), kTileKeys);
   }
 
-  // `heads` counts runs of `kUnitHeads`.
-  DEVICE Piece piece(const Attention& call, int heads, int tile, Interval own_steps) const {
-    Piece piece = {sequence, heads * kUnitHeads, tile * kTileRows};
+  // A run is `kUnitHeads` KV heads.
+  DEVICE Piece piece(const Attention& call, int run, int tile, Interval own_steps) const {
+    Piece piece = {sequence, run * kUnitHeads, tile * kTileRows};
     const Interval queries = {piece.query_of(call, 0), piece.query_of(call, piece.rows(call) - 1) + 1};
     piece.keys = keys_seen(call, sequence, queries)
                      .within({first_key + own_steps.start * kTileKeys, first_key + own_steps.stop * kTileKeys});
@@ -130,8 +130,8 @@ class EvenShares {
       position_ = last;
       if (steps.start >= steps.stop) continue;
 
-      const int heads = unit / demand.tiles * splits_.members + blockIdx.x % splits_.members;
-      piece = demand.piece(call_, heads, unit % demand.tiles, steps);
+      const int run = unit / demand.tiles * splits_.members + blockIdx.x % splits_.members;
+      piece = demand.piece(call_, run, unit % demand.tiles, steps);
       piece.is_first = steps.start == 0;
       piece.count = 1 + ceil_div<u32>(demand.steps - steps.stop, min(share_, i64(kLargestOffset)));
       piece.record = worker();

@@ -36,8 +36,8 @@ DEVICE float convert_query(SwizzledTile<T, kRows, kHeadSize>& queries, int row, 
   return magnitude(key_scale) * __uint_as_float((127 + excess) << 23);
 }
 
-// Widens a tile whose rows hold fp8 in their first halves. One or two warps take four of every eight rows at a time,
-// eight lanes to a row, with `kLoads` in flight.
+// Widens a tile whose rows hold fp8 in their first halves. A warp takes four of every eight rows, eight lanes to a row,
+// with `kLoads` in flight. A second warp takes the other four, or else a second pass does.
 template <int kWarps, int kLoads, int kRows, int kColumns>
 DEVICE void widen_in_place(SwizzledTile<float16, kRows, kColumns>& stage, u32 warp) {
   constexpr int kSlabs = (kColumns + 63) / 64, kTurns = kRows / 8;

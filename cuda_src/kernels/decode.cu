@@ -12,8 +12,8 @@
 // the warps' sums take their place.
 //
 // Barriers. The warps of a slice meet when its stage has landed, and then ask for the next before they multiply. That
-// keeps one stage in flight, and more would only lengthen the memory's queues. The whole block meets only where a piece
-// starts and ends.
+// keeps one stage in flight; more would only lengthen the memory's queues. With a single stage they multiply first, and
+// meet again before they ask. The whole block meets only where a piece starts and ends.
 #include "attention/pieces.cuh"
 #include "attention/rotary.cuh"
 #include "attention/widening.cuh"
@@ -26,6 +26,8 @@ constexpr int kUnitRows = kUnitHeads * kTileRows, kStrips = kUnitRows / kStripRo
 constexpr int kWarps = kThreads / 32, kSliceWarps = kStrips * kBands;
 constexpr int kSliceKeys = kTileKeys / kSlices, kValueColumns = kBands * kBandChannels;
 constexpr int kLoadedKeys = kTileKeys / kWarps;  // by one warp, in each step
+// So many steps are prefetched: while the kernel ahead ends, and while a piece does.
+constexpr int kEarlySteps = kCanStartEarly && kHasWholeChunks ? 3 : 0, kLaterSteps = kEarlySteps > 0;
 constexpr int kFewestSteps = 16;  // of a later piece that is prefetched; a run of shorter ones is faster without
 static_assert(kWarps == kSlices * kSliceWarps && kLoadedKeys <= 32 && kStages <= 2);
 static_assert(kUnitHeads == 1 || kHasWholeChunks);  // and each head's row ends where the next one's starts
@@ -147,9 +149,8 @@ class KeyLoader {
 // Keeps the memory busy until the block can ask for a piece in earnest.
 template <int kSteps>
 DEVICE void prefetch_start(const Attention& call, const Piece& piece) {
-  constexpr int kRows = kCanStartEarly && kHasWholeChunks ? 2 * kSteps * kTileKeys : 0;
   NO_UNROLL
-  for (int index = threadIdx.x; index < kRows; index += kThreads) {
+  for (int index = threadIdx.x; index < 2 * kSteps * kTileKeys; index += kThreads) {
     const int key = index / (2 * kTileKeys) * kTileKeys + index % kTileKeys;
     const Tensor& cache = index / kTileKeys % 2 ? call.v : call.k;
     const Slot slot = piece.cached().slot(call, piece.first_key + key);
@@ -281,7 +282,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const u32 warp = warp_index();
   Piece next;
   if constexpr (kCanStartEarly) {
-    if (Pieces(params).next(next)) prefetch_start<3>(call, next);
+    if (Pieces(params).next(next)) prefetch_start<kEarlySteps>(call, next);
     wait_for_previous_kernel();
     forget_earlier_reads();
   } else {
@@ -291,7 +292,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
   Pieces pieces(params);
   pieces.clear_record();
-  for (bool more = pieces.next(next), is_cold = !kCanStartEarly; more; is_cold = true) {
+  for (bool more = pieces.next(next), is_cold = kEarlySteps == 0; more; is_cold = true) {
     const Piece piece = next;
     KeyLoader loader(call, piece, warp);
     ask_for_queries(call, shared, piece);
@@ -300,7 +301,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     const bool asks_both = kStages == 2 && is_cold;
     NO_UNROLL
     for (int stage = 0; stage <= asks_both; ++stage) loader.ask_for_step(shared, stage);
-    if (!asks_both) cp_async_commit();
+    if (!asks_both) cp_async_commit();  // an empty group, in the second stage's place
     announce(params, piece);
     Share<kIsQuantized> share(call, shared, piece, warp);
 
@@ -320,7 +321,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     }
 
     more = pieces.next(next);
-    if (more && next.keys.stop - next.first_key >= kFewestSteps * kTileKeys) prefetch_start<1>(call, next);
+    if (more && next.keys.stop - next.first_key >= kFewestSteps * kTileKeys) prefetch_start<kLaterSteps>(call, next);
     __syncthreads();
     share.hand_in();
     __syncthreads();

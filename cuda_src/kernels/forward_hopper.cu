@@ -1,10 +1,10 @@
 // The forward pass on Hopper: one persistent block per SM, wgmma for the products and TMA for the loads.
 //
-// Warps. In the first warpgroup, one warp finds the tiles, mails them to all others and loads Q; two feed K and V.
-// Each further warpgroup owns 64 queries of the tile. They take turns on the tensor cores: in its turn, a warpgroup
-// multiplies Q with one key tile and the weights of the one before with V, and then it computes the new weights.
-// The finishing warps of attention/key_feed.cuh come last among the loading warps. Four make a warpgroup of their own,
-// and two leave K and V to a single feeding warp.
+// Warps. The first finds the tiles, mails them to all others and loads Q. Then come the feeding and the finishing warps
+// of attention/key_feed.cuh. K and V have a feeding warp each, unless two finishing warps leave room for only one in
+// the first warpgroup; four finishing warps get a warpgroup of their own. Each further warpgroup owns 64 queries of the
+// tile. They take turns on the tensor cores: in its turn, a warpgroup multiplies Q with one key tile and the weights of
+// the one before with V, and then it computes the new weights.
 //
 // Shared memory. A ring each for Q, K and V. An outbox for each warp's output, if there is room.
 //
@@ -17,7 +17,7 @@
 constexpr int kConsumers = kTileQueries / kWarpgroupRows;
 constexpr int kLoaderWarps = kWideningWarps == 2 ? 8 : 4, kFeedingWarps = kWideningWarps == 1 ? 1 : 2;
 static_assert(kThreads == 32 * kLoaderWarps + kConsumers * kWarpgroupThreads);
-static_assert(kFeedingWarps == 2 || !kLoadsRows);
+static_assert(kFeedingWarps == 2 || (kIsCached && !kLoadsRows));
 
 // Releasing K and Q holds up the exponentials, unless it waits to go under them. A single stage, the widening of fp8
 // and dropout's long steps cannot spare that time.

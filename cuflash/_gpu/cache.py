@@ -20,7 +20,6 @@ _COMBINE_WARPS = 4
 _COMBINE_BLOCKS = 4  # on a multiprocessor
 _PIECES_AT_ONCE = 5
 _RUN_BYTES = 256  # memory is slower if a warp reads less at a time, or off these bounds
-_MOST_HEADS = 4  # of a unit
 _LEAST_STEPS = 2  # of an even share
 _MOST_CUT_TOKENS = 32  # with `num_splits`; longer queries have blocks enough without
 
@@ -156,12 +155,14 @@ def _expected_rows(builder: Builder, problem: Decode) -> int:
 
 
 def _heads_together(problem: Decode) -> int:
-    """How many KV heads that lie end to end it takes to fill aligned runs of memory, as far as they can."""
+    """The fewest KV heads that fill aligned runs of memory, or the divisor of that which the cache allows."""
     caches = problem.arrays["k"], problem.arrays["v"]
-    if not all(has_whole_chunks(cache) and cache.strides[-2] == cache.shape[-1] for cache in caches):
+    end_to_end = all(cache.shape[-1] == cache.strides[-2] < abs(cache.strides[-3]) for cache in caches)
+    # The tiling shapes the sums, and a part of a batch may lie otherwise than the whole.
+    if problem.batch_invariant or not end_to_end or not all(map(has_whole_chunks, caches)):
         return 1
     alignment = math.gcd(_RUN_BYTES, *(cache.shape[-1] * ITEM_BYTES[cache.dtype] for cache in caches))
-    return math.gcd(_RUN_BYTES // alignment, problem.kv_heads, _MOST_HEADS)
+    return math.gcd(_RUN_BYTES // alignment, problem.kv_heads)
 
 
 def _even_shares(builder: Builder, problem: Decode, tiling: Tiling, tokens: int) -> tuple[params.Splits, int, int]:

@@ -75,7 +75,7 @@ def _candidates(shape: Shape, device: Device) -> list[tuple[Tiling, tuple[int, .
     bands = 1 << (ceil_div(shape.value_size, widest) - 1).bit_length()
     band = _band(shape, bands)
     found: list[tuple[Tiling, tuple[int, ...]]] = []
-    together = [count for count in (1, 2, 4) if count <= shape.heads]
+    together = [count for count in (1, 2, 4) if shape.heads % count == 0]
     for heads, rows, slices, slice_keys, stages in product(together, (16, 32, 64), (1, 2, 4, 8), (16, 32, 64), (1, 2)):
         tiling = Tiling(heads, rows, slices * slice_keys, slices, bands, band, stages, resident_blocks=1)
         blocks = min(resident_blocks(tiling.shared_bytes(shape), tiling.warps, device), 2)

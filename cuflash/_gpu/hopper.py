@@ -60,7 +60,7 @@ def _forward_program(builder: Builder, tiling: hopper_tiling.Forward) -> Program
     constants = {**tiling._asdict(), "loads_rows": loads_rows(builder), "box_keys": _box_keys(builder, tiling)}
     constants["factor"] = "float16" if widens else builder.problem.dtype
     parts = (128, value_size - 128) if widens and value_size > 192 else (value_size,)  # see tile/warpgroup.cuh
-    threads = 128 * max(tiling.widening_warps, 1) + 2 * tiling.tile_queries
+    threads = 128 * (1 + (tiling.widening_warps == 2)) + 2 * tiling.tile_queries
     return _program(builder, "forward_hopper", constants, threads, {tiling.tile_keys, *parts})
 
 

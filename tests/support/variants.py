@@ -124,6 +124,7 @@ FP8_CACHE = variant("bfloat16", 128, "causal paged fp8")
 ODD_CACHE = variant("bfloat16", 46, "causal paged rotary")
 _CACHE_COMMON = "window key_range alibi softcap reversed draft sinks rotary positions"
 ALL_PAGED = variant("float16", 64, f"{_CACHE_COMMON} causal paged packed interleaved fp8 invariant")
+ALL_SPLIT = variant("float16", 64, f"{_CACHE_COMMON} causal paged packed fp8")  # narrow heads are read together
 SINGLE_CACHE = variant("float32", (72, 40), "causal paged packed draft rotary interleaved fp8")
 CACHE_PLAIN = [PAGED, FP8_CACHE]
 CACHE_POOL = [
