@@ -15,8 +15,9 @@ from benchmarks.cases import Case
 from benchmarks.report import Report
 from benchmarks.timing import DEVICE, Call, race
 
-# Calls take turns on copies of the cache that together are this large, so that none is found in L2.
-ROTATED_BYTES = 400e6
+# Calls take turns on copies of the cache that together are this large, so that none is found in L2. It takes several
+# even of a large cache, since the keys that a call prefetches outlast the rest there.
+ROTATED_BYTES = 6e9
 
 
 @dataclass(frozen=True)
