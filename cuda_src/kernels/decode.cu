@@ -1,8 +1,7 @@
 // Attention of a few tokens over a KV cache, at the speed of memory: mma.sync for the products, cp.async for the loads.
 //
 // Blocks. Each works through the pieces that attention/pieces.cuh deals to it. On Hopper it starts while the kernel
-// ahead is still ending, and asks L2 for the keys that it will probably need first. It does the same before long
-// pieces.
+// ahead is still ending, and asks L2 for the keys that it will probably need first.
 //
 // Warps. They divide each step's keys into slices. The warps of one slice load it together, and divide the unit's rows
 // into strips of one KV head and wide values into bands of channels. Each has a softmax of its own, until the end of a
@@ -25,10 +24,8 @@
 constexpr int kUnitRows = kUnitHeads * kTileRows, kStrips = kUnitRows / kStripRows;
 constexpr int kWarps = kThreads / 32, kSliceWarps = kStrips * kBands;
 constexpr int kSliceKeys = kTileKeys / kSlices, kValueColumns = kBands * kBandChannels;
-constexpr int kLoadedKeys = kTileKeys / kWarps;  // by one warp, in each step
-// So many steps are prefetched: while the kernel ahead ends, and while a piece does.
-constexpr int kEarlySteps = kCanStartEarly && kHasWholeChunks ? 3 : 0, kLaterSteps = kEarlySteps > 0;
-constexpr int kFewestSteps = 16;  // of a later piece that is prefetched; a run of shorter ones is faster without
+constexpr int kLoadedKeys = kTileKeys / kWarps;                         // by one warp, in each step
+constexpr int kEarlySteps = kCanStartEarly && kHasWholeChunks ? 3 : 0;  // prefetched while the kernel ahead ends
 static_assert(kWarps == kSlices * kSliceWarps && kLoadedKeys <= 32 && kStages <= 2);
 static_assert(kUnitHeads == 1 || kHasWholeChunks);  // and each head's row ends where the next one's starts
 
@@ -147,10 +144,9 @@ class KeyLoader {
 };
 
 // Keeps the memory busy until the block can ask for a piece in earnest.
-template <int kSteps>
 DEVICE void prefetch_start(const Attention& call, const Piece& piece) {
   NO_UNROLL
-  for (int index = threadIdx.x; index < 2 * kSteps * kTileKeys; index += kThreads) {
+  for (int index = threadIdx.x; index < 2 * kEarlySteps * kTileKeys; index += kThreads) {
     const int key = index / (2 * kTileKeys) * kTileKeys + index % kTileKeys;
     const Tensor& cache = index / kTileKeys % 2 ? call.v : call.k;
     const Slot slot = piece.cached().slot(call, piece.first_key + key);
@@ -282,7 +278,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const u32 warp = warp_index();
   Piece next;
   if constexpr (kCanStartEarly) {
-    if (Pieces(params).next(next)) prefetch_start<kEarlySteps>(call, next);
+    if (Pieces(params).next(next)) prefetch_start(call, next);
     wait_for_previous_kernel();
     forget_earlier_reads();
   } else {
@@ -321,7 +317,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     }
 
     more = pieces.next(next);
-    if (more && next.keys.stop - next.first_key >= kFewestSteps * kTileKeys) prefetch_start<kLaterSteps>(call, next);
     __syncthreads();
     share.hand_in();
     __syncthreads();
