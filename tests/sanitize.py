@@ -47,8 +47,8 @@ REWRITES = {
     "racecheck": {
         r"if \(elect_one\(\)\) (barriers_\.freed)": r"\1",
         r"(freed\[stage\]\.initialize\()": r"\g<1>32 * ",
-        r"if \(lane_index\(\) == 0\) (ring\.filled)": r"\1",
-        r"max\(kWideningWarps, 1\)": r"(kFinishingWarps ? 32 : 1) * \g<0>",
+        r"if \(elect_one\(\)\) (ring\.filled\(\)\.arrive\(\))": r"\1",
+        r"(initialize\(kFillingWarps)": r"\1 * (kLoadsRows ? 32 : 1)",
     },
 }
 MULTIPROCESSORS = 2  # so that a block takes one tile after another
@@ -71,7 +71,6 @@ CACHES = [
     CacheCase(variants.DENSE_CACHE, (2, 2), (300, 3), kv_heads=1, num_splits=3),
     CacheCase(variants.MIXED, (1, 40), (70, 150), kv_heads=1, group=2),
     CacheCase(variants.PAGED, (40,), (300,), kv_heads=1, group=1, page_size=3),
-    CacheCase(variants.FP8_CACHE, (40,), (300,), kv_heads=1, group=1),
     CacheCase(variants.FP8_CACHE, (40,), (300,), kv_heads=1, group=1, page_size=3),
     CacheCase(variants.variant("float16", 64, "causal paged fp8"), (40,), (700,), kv_heads=1, group=1),
     CacheCase(variants.ALL_PAGED, (1, 3), (150, 20), kv_heads=1, page_size=7),

@@ -1,5 +1,6 @@
 """NVRTC builds the kernels for every card with no GPU. A spill, local memory or a remark from ptxas is a failure."""
 
+import dataclasses
 import functools
 import itertools
 
@@ -113,10 +114,18 @@ def test_append_and_merge(architecture):
     assert_clean(offline.merge_problem(5, ("float64", "float16")), architecture)
 
 
-@pytest.mark.parametrize(("page_size", "given"), [(1, ()), (16, ()), (16, ("k_scale",))])
-@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize(
+    ("page_size", "given"), [(1, ()), (16, ()), (16, ("k_scale",)), (16, ("k_scale", "cu_seqlens_q"))]
+)
+@pytest.mark.parametrize("head_size", [64, 128, 256])
 def test_long_queries_over_pages(head_size, page_size, given):
     assert_clean(offline.decode_problem(head_size, tokens=300, page_size=page_size, given=given))
+
+
+def test_long_queries_over_fp8_pages_with_wide_numbers():
+    problem = offline.decode_problem(128, tokens=300, given=("k_scale",))
+    table = problem.arrays["block_table"]._replace(dtype="int64")
+    assert_clean(dataclasses.replace(problem, arrays={**problem.arrays, "block_table": table}))
 
 
 def test_a_spill_and_a_serialised_product_are_noticed(monkeypatch):
@@ -136,3 +145,11 @@ def test_every_hopper_tiling_has_its_stages():
         launches = hopper_tiling.backward(head_size, value_size, features, may_add_dq)
         for tiling in (*hopper_tiling.forward(head_size, value_size, features), *launches):
             assert tiling.outbox_columns in (0, 64, 128), (head_size, value_size, tiling)
+
+
+def test_a_ring_of_rows_that_keys_and_values_share_has_three_stages():
+    sizes = range(16, 257, 16)
+    for head_size, value_size, is_quantized in itertools.product(sizes, sizes, [False, True]):
+        (tiling,) = hopper_tiling.forward(head_size, value_size, Features(is_quantized=is_quantized), loads_rows=True)
+        assert tiling.outbox_columns in (0, 64, 128), (head_size, value_size, tiling)
+        assert tiling.loaders == 2 or tiling.stages >= 3, (head_size, value_size, tiling)

@@ -45,7 +45,9 @@ def test_long_prompt_chunks(backend, variant):
     check_case(backend, CacheCase(variant, counts, lengths, kv_heads=1, group=2, seed=1))
 
 
-@pytest.mark.parametrize("variant", [PAGED, MIXED])
+@pytest.mark.parametrize(
+    "variant", [PAGED, MIXED, *(variant("float16", sizes, "causal paged") for sizes in [(24, 40), (184, 136)])]
+)
 @pytest.mark.parametrize("page_size", [1, 7])
 def test_long_prompt_chunks_on_small_pages(backend, variant, page_size):
     check_case(backend, CacheCase(variant, (200, 200), (200, 333), kv_heads=2, group=2, page_size=page_size, seed=2))
@@ -63,8 +65,10 @@ def test_long_prompt_chunks_on_fp8_pages_with_any_scales(backend, variant, page_
     check_decode(unchecked(backend), q, *arrays, normal=False, **options)
 
 
-@pytest.mark.parametrize("variant", [variant("float16", sizes, "causal fp8") for sizes in [(208, 80), (80, 208)]])
-def test_long_prompt_chunks_on_fp8_rows_that_fill_no_whole_slab(backend, variant):
+@pytest.mark.parametrize(
+    "variant", [variant("float16", sizes, "causal fp8") for sizes in [(208, 80), (80, 208), (32, 32), (256, 256)]]
+)
+def test_long_prompt_chunks_on_fp8_rows_of_other_widths(backend, variant):
     check_case(backend, CacheCase(variant, (50, 50), (50, 333), kv_heads=2, group=1, storage="interleaved"))
 
 

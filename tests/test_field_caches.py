@@ -178,3 +178,6 @@ def test_a_cache_with_a_stride_of_a_gibi_elements(library):
         assert_appended(*after, k, v, *new, [2, 1, 2], **options)
         found = cuflash.decode(to_device(q), *caches, [3, 2, 3], return_lse=True, backend=family, **options)
         assert_decoded(*map(to_host, found), q, *after, [3, 2, 3], **options)
+        prompt, options["causal"] = PAGED.inputs(40, 3, batch=(3,), heads=(3, 3))[0], False
+        found = cuflash.decode(to_device(prompt), *caches, [3, 2, 3], return_lse=True, backend=family, **options)
+        assert_decoded(*map(to_host, found), prompt, *after, [3, 2, 3], **options)

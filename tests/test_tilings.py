@@ -1,5 +1,7 @@
 """What lengths choose, and that every choice gives the right result."""
 
+import dataclasses
+
 import numpy as np
 import offline
 import pytest
@@ -79,6 +81,8 @@ def test_decoding_with_the_single_stage_of_small_cards(backend, monkeypatch):
         ((16, 1024, 16, 128), {"causal": True}, 128),
         ((2, 8192, 16, 128), {"window": (255, 0)}, 128),
         ((2, 8192, 16, 128), {"causal": True}, 192),
+        ((4, 4096, 16, 128), {}, 128),
+        ((4, 4096, 16, 96), {}, 192),
         ((256, 197, 12, 64), {}, 256),
     ],
     ids=str,
@@ -127,6 +131,18 @@ def test_a_cache_of_one_slot_and_an_invariant_batch_keep_the_usual_tiling():
     assert together(1) == together(2) == {1}
     invariant = offline.programs(offline.decode_problem(64, batch_invariant=True))
     assert {program.constants["unit_heads"] for program in invariant} == {1}
+
+
+@pytest.mark.parametrize(
+    ("pages", "padding", "kernel"),
+    [(2**28, 0, "forward_hopper"), (2**20, 8, "forward_hopper"), (2**28, 8, "forward_portable")],
+)
+def test_rows_that_32_bit_offsets_cannot_reach_go_to_the_portable_kernel(pages, padding, kernel):
+    """Padding between the pages makes the offsets' unit 16 bytes instead of a row."""
+    problem = offline.decode_problem(64, tokens=300, page_size=3, kv_heads=1)
+    cache = problem.arrays["k"]._replace(shape=(pages, 3, 1, 64), strides=(3 * 64 + padding, 64, 64, 1))
+    (program,) = offline.programs(dataclasses.replace(problem, arrays={**problem.arrays, "k": cache, "v": cache}))
+    assert program.name == kernel
 
 
 @pytest.mark.parametrize("divisor", [1, 2, 3, 7, 16, 1000, 65537, 2**30 + 1, 2**31 - 1])

@@ -54,9 +54,9 @@ class ForwardStrip : public Scoring<false> {
   // Makes `score` faster; see attention/mask.cuh.
   DEVICE Interval common_keys() const { return mask_.common(); }
 
-  template <int kColumns, int kChannels, class Use>
-  DEVICE void venture(Fragment<kColumns>& scores, Fragment<kChannels>& weighted_sum, Use use) {
-    softmax_.venture(scores, weighted_sum, use);
+  template <int kEarly, int kColumns, int kChannels, class Wait, class Use>
+  DEVICE void venture(Fragment<kColumns>& scores, Fragment<kChannels>& weighted_sum, Wait wait, Use use) {
+    softmax_.venture<kEarly>(scores, weighted_sum, wait, use);
   }
 
   // Brings the weighted sum so far to the scale of the latest weights.

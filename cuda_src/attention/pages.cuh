@@ -15,9 +15,12 @@ struct Slot {
 
 constexpr Slot kNowhere = {-1, 0};
 
+DEVICE const PageNumber* pages_of(const Attention& call, int sequence) {
+  return static_cast<const PageNumber*>(call.block_table.data) + sequence * call.block_table.batch_strides[0];
+}
+
 DEVICE PageNumber page_at(const Attention& call, int sequence, u32 entry) {
-  const Option& table = call.block_table;
-  return element_at<PageNumber>(table, sequence * table.batch_strides[0] + entry * table.key_stride);
+  return pages_of(call, sequence)[entry * call.block_table.key_stride];
 }
 
 DEVICE int row_in_page(const Attention& call, int key) {

@@ -48,7 +48,7 @@ class Mailbox {
     post({}, false);
   }
 
-  // One reader asks once for each tile, near its end: a block that draws earlier may take work that it is last to
+  // One warp asks once for each tile, near its end: a block that draws earlier may take work that it is last to
   // reach.
   DEVICE void ask_for_next() {
     if (lane_index() == 0) storage_.asked.arrive();

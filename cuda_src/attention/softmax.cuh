@@ -57,25 +57,28 @@ class Softmax {
   }
 
   // Does the work of `survey`, `exponentiate` and `rescale` for a tile after the first, and hands the weights to `use`.
-  // If they prove too large, it does so a second time.
-  template <int kColumns, int kChannels, class Use>
-  DEVICE void venture(Fragment<kColumns>& scores, Fragment<kChannels>& weighted_sum, Use use) {
+  // If they prove too large, it does so a second time. After `kEarly` columns it calls `wait(sums)`, and until then
+  // neither uses the weights nor touches the weighted sum.
+  template <int kEarly, int kColumns, int kChannels, class Wait, class Use>
+  DEVICE void venture(Fragment<kColumns>& scores, Fragment<kChannels>& weighted_sum, Wait wait, Use use) {
+    static_assert(kEarly % 8 == 0 && kEarly < kColumns);
     Real sums[2] = {0, 0};
-    auto attempt = [&] {
+    auto attempt = [&](bool is_first) {
       Fragment<kColumns> weights = scores;
       weights.for_each([&](Real& weight, int half, int slot) {
+        if (is_first && slot == kEarly / 4 && half == 0) wait(sums);
         weight = weight_of(weight, half);
         sums[half] = slot == 0 ? weight : sums[half] + weight;
       });
       use(weights);
     };
     auto fits = [&](int half) { return sums[half] <= limit_[half]; };
-    attempt();
+    attempt(true);
     if (__builtin_expect(!__all_sync(kAllLanes, fits(0) & fits(1)), false)) {
       auto headroom = [&](int half) { return quad_max(Real(!fits(half))) ? 0 : infinity(); };
       move_anchors(scores, {headroom(0), headroom(1)});
       weighted_sum.scale_rows(correction_);
-      attempt();
+      attempt(false);
     }
     sum_[0] += sums[0], sum_[1] += sums[1];
   }

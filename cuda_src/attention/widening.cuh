@@ -35,35 +35,3 @@ DEVICE float convert_query(SwizzledTile<T, kRows, kHeadSize>& queries, int row, 
   }
   return magnitude(key_scale) * __uint_as_float((127 + excess) << 23);
 }
-
-// Widens a tile whose rows hold fp8 in their first halves. A warp takes four of every eight rows, eight lanes to a row,
-// with `kLoads` in flight. A second warp takes the other four, or else a second pass does.
-template <int kWarps, int kLoads, int kRows, int kColumns>
-DEVICE void widen_in_place(SwizzledTile<float16, kRows, kColumns>& stage, u32 warp) {
-  constexpr int kSlabs = (kColumns + 63) / 64, kTurns = kRows / 8;
-  // The last slab comes first, so that no bytes are overwritten before they are read.
-  auto slab_of = [](int item) { return kSlabs - 1 - item / kTurns; };
-  auto offset = [](int item, int slab) { return (slab * kRows + item % kTurns * 8) * 64; };
-  NO_UNROLL
-  for (u32 half = warp; half < warp + 2 / kWarps; ++half) {
-    // The two rows of half a warp are 4 apart, which puts their halves of a slab into different banks.
-    const u32 row = half % 2 * 2 + lane_index() / 16 + lane_index() / 8 % 2 * 4, chunk = lane_index() % 8;
-    float16* const narrow[2] = {opaque(stage.at(row, 4 * chunk)), opaque(stage.at(row, 32 + 4 * chunk))};
-    float16* const wide = opaque(stage.at(row, 8 * chunk));
-    UNROLL
-    for (int first = 0; first < kSlabs * kTurns; first += kLoads) {
-      Vector<u32, 2> bytes[kLoads];
-      UNROLL
-      for (int item = first; item < min(first + kLoads, kSlabs * kTurns); ++item) {
-        const int slab = slab_of(item);
-        bytes[item - first] = *reinterpret_cast<Vector<u32, 2>*>(narrow[slab % 2] + offset(item, slab / 2));
-      }
-      __syncwarp();
-      UNROLL
-      for (int item = first; item < min(first + kLoads, kSlabs * kTurns); ++item) {
-        const Vector<u32, 2> eight = bytes[item - first];
-        *reinterpret_cast<Vector<u32, 4>*>(wide + offset(item, slab_of(item))) = widen_eight(eight[0], eight[1]);
-      }
-    }
-  }
-}

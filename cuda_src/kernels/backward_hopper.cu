@@ -243,6 +243,7 @@ DEVICE void sum_gradients(const HopperParams& params, Shared& shared, int warp) 
         finish_products<kOverlaps>(scores);
         if constexpr (kSumsScoring && !kOverlaps) pin(gradients);
         RoundedFragment<kTileColumns> weights = rounded(strip.weigh(scores, step, shift)), rounded_gradients;
+        if constexpr (kWeighsFirst) compute_first(scores.values);
         if constexpr (kOverlaps) finish_products<0>(gradients);
         if constexpr (kSumsScoring) {
           strip.differentiate(gradients, scores, step, delta);

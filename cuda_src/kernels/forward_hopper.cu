@@ -1,27 +1,33 @@
 // The forward pass on Hopper: one persistent block per SM, wgmma for the products and TMA for the loads.
 //
-// Warps. The first finds the tiles, mails them to all others and loads Q. Then come the feeding and the finishing warps
-// of attention/key_feed.cuh. K and V have a feeding warp each, unless two finishing warps leave room for only one in
-// the first warpgroup; four finishing warps get a warpgroup of their own. Each further warpgroup owns 64 queries of the
-// tile. They take turns on the tensor cores: in its turn, a warpgroup multiplies Q with one key tile and the weights of
-// the one before with V, and then it computes the new weights.
+// Warps. The first finds the tiles, mails them to all others and loads Q. The next two load K and V through the copy
+// engine. Where a cache must go row by row, the whole first warpgroup loads V, and K too unless a second one does. Each
+// further warpgroup owns 64 queries of the tile. They take turns on the tensor cores: in its turn, a warpgroup
+// multiplies Q with one key tile and the weights of the one before with V, and then it computes the new weights.
 //
-// Shared memory. A ring each for Q, K and V. An outbox for each warp's output, if there is room.
+// Shared memory. A ring each for Q, K and V. An outbox for each warp's output, if there is room. For an fp8 cache,
+// a place where one step's rows land.
 //
-// Barriers. A stage is filled when its bytes are ready, and free when every warp that reads it has released it.
+// Barriers. A stage is filled when its bytes are ready, and free when every warp that reads it has released it. K and V
+// share theirs if one warpgroup loads both.
+#include "attention/box_feed.cuh"
 #include "attention/forward.cuh"
-#include "attention/key_feed.cuh"
+#include "attention/row_feed.cuh"
+#include "attention/widening.cuh"
 #include "ptx/grid.cuh"
 #include "tile/warpgroup.cuh"
 
-constexpr int kConsumers = kTileQueries / kWarpgroupRows;
-constexpr int kLoaderWarps = kWideningWarps == 2 ? 8 : 4, kFeedingWarps = kWideningWarps == 1 ? 1 : 2;
-static_assert(kThreads == 32 * kLoaderWarps + kConsumers * kWarpgroupThreads);
-static_assert(kFeedingWarps == 2 || (kIsCached && !kLoadsRows));
+constexpr int kConsumers = kTileQueries / kWarpgroupRows, kLoaderWarps = 4 * kLoaders;
+static_assert(kThreads == (kLoaders + kConsumers) * kWarpgroupThreads);
 
-// Releasing K and Q holds up the exponentials, unless it waits to go under them. A single stage, the widening of fp8
-// and dropout's long steps cannot spare that time.
-constexpr bool kReleasesEarly = kQueryStages == 1 || kIsQuantized || kHasDropout;
+constexpr bool kSharesRing = kLoadsRows && kLoaders == 1;
+
+// Releasing K and Q holds up the exponentials, unless it waits to go under them. A single stage of Q, K's own ring when
+// it is filled row by row, and dropout's long steps cannot spare that time.
+constexpr bool kReleasesEarly = kQueryStages == 1 || kLoaders == 2 || kHasDropout;
+
+// Converting Q takes too long for a turn.
+constexpr bool kPreparesEarly = kIsQuantized && kQueryStages > 1;
 
 struct Shared {
   SwizzledTile<Factor, kTileQueries, kHeadSize> q[kQueryStages];
@@ -31,30 +37,13 @@ struct Shared {
   RingBarriers<kQueryStages> q_barriers;
   KeyBarriers k_barriers, v_barriers;
   Mailbox::Storage mailbox;
+  alignas(128) Maybe<kIsQuantized, Landing> landing;  // `OwnPlaces` needs the alignment even if it is absent
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-// The work of all loading warps but the first.
-DEVICE void bring_keys_and_values(const HopperParams& params, Shared& shared, int warp) {
-  const Attention& call = params.call;
-  const Mailbox mailbox(shared.mailbox);
-  const Feed<kHeadSize> k = {call.k, params.k, shared.k, shared.k_barriers};
-  const Feed<kValueSize> v = {call.v, params.v, shared.v, shared.v_barriers};
-  const int finishing = warp - (kLoaderWarps - kFinishingWarps);
-  if (warp == 1) {
-    kFeedingWarps == 1 ? load_key_tiles(call, mailbox, true, k, v) : load_key_tiles(call, mailbox, true, k);
-  } else if (warp == kFeedingWarps) {
-    load_key_tiles(call, mailbox, false, v);
-  } else if (finishing >= 0 && !kIsQuantized) {
-    finish_key_tiles(call, mailbox, 0, k, v);
-  } else if (finishing >= kWideningWarps) {
-    finish_key_tiles(call, mailbox, finishing - kWideningWarps, v);
-  } else if (finishing >= 0) {
-    finish_key_tiles(call, mailbox, finishing, k);
-  }
-}
-
-DEVICE void find_tiles_and_load_queries(const HopperParams& params, Shared& shared) {
+// Calls `posted(tile)` after each.
+template <class Posted>
+DEVICE void find_tiles_and_load_queries(const HopperParams& params, Shared& shared, Posted posted) {
   Ring<kQueryStages> q(shared.q_barriers);
   Mailbox(shared.mailbox).serve<false, kTileQueries>(params.call, [&](const Tile& tile) {
     if (kQueryStages == 1 && elect_one()) query_rows(tile).prefetch(shared.q[0], params.q, tile.first_row);
@@ -64,7 +53,43 @@ DEVICE void find_tiles_and_load_queries(const HopperParams& params, Shared& shar
       query_rows(tile).load(shared.q[q.stage()], params.q, tile.first_row, q.filled());
     }
     q.advance();
+    posted(tile);
   });
+}
+
+DEVICE void load_boxes(const HopperParams& params, Shared& shared, int warp) {
+  const Mailbox mailbox(shared.mailbox);
+  if (warp == 0) {
+    find_tiles_and_load_queries(params, shared, [](const Tile&) {});
+  } else if (warp == 1) {
+    feed_boxes<kHeadSize>(params.call, mailbox, params.k, shared.k, shared.k_barriers, true);
+  } else if (warp == 2) {
+    feed_boxes<kValueSize>(params.call, mailbox, params.v, shared.v, shared.v_barriers, false);
+  }
+}
+
+// V is needed a step later than K, so its warpgroup can best spare the time in which the first warp finds a tile.
+template <bool kKeys, bool kValues>
+DEVICE void load_rows(const HopperParams& params, Shared& shared, int warp) {
+  const Attention& call = params.call;
+  Mailbox mailbox(shared.mailbox);
+  KeyBarriers& barriers = kKeys ? shared.k_barriers : shared.v_barriers;
+  Ring<kStages> ring(barriers);
+  OwnPlaces own(&shared.landing, shared.k[0]);
+  const RowFeed<kHeadSize, 0> k({call, call.k, params.k_steps, warp}, shared.k, own);
+  const RowFeed<kValueSize, RowSource<kHeadSize>::kPieces> v({call, call.v, params.v_steps, warp}, shared.v, own);
+  auto load = [&](const Tile& tile) {
+    own.renew();
+    const RowFinder finder(call, tile, own.row);
+    if constexpr (!kKeys) feed_rows(finder, own, ring, barriers, false, warp, v);
+    if constexpr (!kValues) feed_rows(finder, own, ring, barriers, true, warp, k);
+    if constexpr (kKeys && kValues) feed_rows(finder, own, ring, barriers, true, warp, k, v);
+  };
+  if (kValues && warp == 0) {
+    find_tiles_and_load_queries(params, shared, [&](const Tile& tile) { load(tile), mailbox.ask_for_next(); });
+  } else {
+    while (mailbox.has_next()) load(mailbox.take());
+  }
 }
 
 // For an fp8 cache. Each warp converts its own strip.
@@ -87,26 +112,44 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
   const int warpgroup = warp / 4;
   Mailbox mailbox(shared.mailbox);
   Ring<kQueryStages> q(shared.q_barriers);
-  Ring<kStages> k(shared.k_barriers), v(shared.v_barriers);
+  Ring<kStages> k(shared.k_barriers), v(kSharesRing ? shared.k_barriers : shared.v_barriers);
   const Turns<kConsumers> turns(warpgroup);
   Fragment<kTileKeys> scores;
-  Real query_scales[2];  // what the scores over an fp8 cache lack
+  Real query_scales[2];                                      // what the scores over an fp8 cache lack
+  RoundedFragment<kHeldChannels ? kHeldChannels : 16> held;  // the first channels of Q
 
   auto start_scores = [&] {
-    start_product<kHeadSize>(scores, rows_of(shared.q[q.stage()], warpgroup * kWarpgroupRows),
-                             rows_of(shared.k[k.stage()]));
+    const auto queries = rows_of(shared.q[q.stage()], warpgroup * kWarpgroupRows);
+    if constexpr (kHeldChannels > 0) {
+      start_product<kHeadSize>(scores, held, queries, rows_of(shared.k[k.stage()]));
+    } else {
+      start_product<kHeadSize>(scores, queries, rows_of(shared.k[k.stage()]));
+    }
+  };
+  auto wait_for_values = [&] {
+    if constexpr (!kSharesRing) v.wait_until_filled();
+  };
+
+  auto prepare_queries = [&] {
+    q.wait_until_filled();
+    const Real key_scale = scale_of(call.k_scale, kv_head_of(call, mailbox.peek().head));
+    if constexpr (kIsQuantized) convert_queries(shared.q[q.stage()], warp, key_scale, query_scales);
+    UNROLL
+    for (int step = 0; step < kHeldChannels / 16; ++step) {
+      const int row = warp * kStripRows + lane_index() % 16, column = 16 * step + lane_index() / 16 * 8;
+      load_matrices<false>(held.steps[step], shared.q[q.stage()].at(row, column));
+    }
+  };
+  bool has_tile;
+  auto prepare_next_tile = [&] {
+    has_tile = mailbox.has_next();
+    if (has_tile) prepare_queries();
   };
 
   // With no tile left this multiplies leftovers, because ptxas serialises products that are started conditionally.
-  bool has_tile;
-  auto start_next_tile = [&] {
-    has_tile = mailbox.has_next();
-    if (has_tile) {
-      q.wait_until_filled();
-      const Real key_scale = scale_of(call.k_scale, kv_head_of(call, mailbox.peek().head));
-      if constexpr (kIsQuantized) convert_queries(shared.q[q.stage()], warp, key_scale, query_scales);
-      k.wait_until_filled();
-    }
+  auto start_next_tile = [&](bool is_prepared = false) {
+    if (!is_prepared) prepare_next_tile();
+    if (has_tile) k.wait_until_filled();
     start_scores();
   };
 
@@ -117,10 +160,10 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
     KeyWalk walk(call, tile);
     ForwardStrip strip(call, own);
     auto release_inputs = [&] {
-      k.release();
+      kSharesRing ? k.advance() : k.release();
       if (kReleasesEarly && !walk.more()) q.release();
     };
-    auto lacks_page = [&] { return kIsPaged && shared.k_barriers.lacks_page[k.stage()]; };
+    auto lacks_page = [&] { return shared.k_barriers.lacks_page(k.stage()); };
     Step first_step = next_or_outside(walk);  // with no step, all is hidden, even a NaN bias past `q_lens`
     first_step.partial |= lacks_page();
     release_inputs();
@@ -137,7 +180,7 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
         }
         turns.wait();
         turns.pass();
-        v.wait_until_filled();
+        wait_for_values();
       }
       if (!kReleasesEarly) q.release();
       start_next_tile();
@@ -153,7 +196,7 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
       turns.wait();
       start_scores();
       turns.pass();
-      v.wait_until_filled();
+      wait_for_values();
       v.release();
       first_step.partial |= lacks_page();
       finish_products<0>(scores);
@@ -167,7 +210,7 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
     Fragment<kValueSize> out = {};
     const Interval common_keys = strip.common_keys();
     auto start_out = [&] {
-      v.wait_until_filled();
+      wait_for_values();
       start_adding_product(out, weights, columns_of(shared.v[v.stage()]));
     };
 
@@ -183,21 +226,24 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
       finish_products<1>(scores);
       if constexpr (kReleasesEarly) release_inputs();
       if constexpr (kIsQuantized && kChangesScores) scores.scale_rows(query_scales);
-      // Dropout leaves no registers to keep the scores for a second attempt.
-      if constexpr (kHasDropout) {
+      auto finish_out = [&] {
+        finish_products<0>(out);
+        v.release();
+        if constexpr (!kReleasesEarly) release_inputs();
+      };
+      if constexpr (kHasDropout) {  // It leaves no registers to keep the scores for a second attempt.
         strip.weigh(scores, found);
         pin(scores);
-      } else {
-        strip.score(scores, found, common_keys);
-      }
-      finish_products<0>(out);
-      v.release();
-      if constexpr (!kReleasesEarly) release_inputs();
-      if constexpr (kHasDropout) {
+        finish_out();
         weights = rounded<Factor>(scores);
         strip.rescale(out);
       } else {
-        strip.venture(scores, out, [&](const Fragment<kTileKeys>& exact) {
+        auto wait = [&](Real(&early_sums)[2]) {
+          if constexpr (kEarlyKeys > 0) compute_first(early_sums);
+          finish_out();
+        };
+        strip.score(scores, found, common_keys);
+        strip.venture<kEarlyKeys>(scores, out, wait, [&](const Fragment<kTileKeys>& exact) {
           weights = rounded<Factor>(exact);
           pin(weights);
         });
@@ -206,9 +252,10 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
     if constexpr (!kReleasesEarly) q.release();
 
     // The next tile's first product runs under this tile's stores, if its Q has a place of its own.
+    if constexpr (kPreparesEarly) prepare_next_tile();
     turns.wait();
     start_out();
-    if constexpr (kQueryStages > 1) start_next_tile();
+    if constexpr (kQueryStages > 1) start_next_tile(kPreparesEarly);
     turns.pass();
     strip.conclude(scale_of(call.v_scale, kv_head_of(call, tile.head)));
     finish_products<(kQueryStages > 1)>(out);
@@ -224,7 +271,7 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_hopper(const __grid_constant__ HopperParams params) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared.mailbox.initialize(4 * kConsumers + kFeedingWarps + kFinishingWarps);
+    shared.mailbox.initialize(4 * kConsumers + (kLoadsRows ? kLoaderWarps - 1 : 2));
     shared.q_barriers.initialize(1, 4 * kConsumers);
     shared.k_barriers.initialize(4 * kConsumers);
     shared.v_barriers.initialize(4 * kConsumers);
@@ -237,10 +284,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_hopper(const _
   const int warp = warp_index();
   if (warp < kLoaderWarps) {
     if constexpr (kConsumers > 1) shrink_registers<kLoaderRegisters>();
-    if (warp == 0) {
-      find_tiles_and_load_queries(params, shared);
+    if constexpr (!kLoadsRows) {
+      load_boxes(params, shared, warp);
+    } else if (warp < 4) {
+      load_rows<kSharesRing, true>(params, shared, warp);
     } else {
-      bring_keys_and_values(params, shared, warp);
+      load_rows<true, false>(params, shared, warp - 4);
     }
   } else {
     if constexpr (kConsumers > 1) grow_registers<kConsumerRegisters>();

@@ -39,11 +39,6 @@ struct Barrier {
                  : "memory");
   }
 
-  // Arrives when this thread's cp.async copies so far have landed. The thread goes on at once.
-  DEVICE void arrive_after_cp_async() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-  }
-
   // Returns once the current phase's parity differs from `parity`: on a new barrier, at once for 1.
   DEVICE void wait(u32 parity) {
     asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}"

@@ -14,11 +14,15 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 
 DEVICE void* shared_pointer(u32 address) { return __cvta_shared_to_generic(address); }
 
-// The same place. The compiler forgets how it was found, so it adds constant offsets in the instructions that use it
-// instead of working each into a register of its own.
+// The same number. The compiler forgets how it was found, so it cannot mix that arithmetic into what follows.
+DEVICE u32 opaque(u32 value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+// The same place. Constant offsets are then added in the instructions that use it, instead of each being worked into a
+// register of its own.
 template <class T>
 DEVICE T* opaque(T* shared) {
-  u32 address = shared_address(shared);
-  asm("" : "+r"(address));
-  return static_cast<T*>(shared_pointer(address));
+  return static_cast<T*>(shared_pointer(opaque(shared_address(shared))));
 }

@@ -31,6 +31,19 @@ DEVICE void wgmma_wait() {
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
+// ptxas moves a wait for products above the arithmetic that was to run under them, unless a branch that needs its
+// results lies between. This one only naps, and is not taken unless the last of the values is negative.
+template <int kCount>
+DEVICE void compute_first(float (&values)[kCount]) {
+  pin(values[kCount - 1]);
+  if (__builtin_expect(values[kCount - 1] < 0, false)) {
+    u32 bits = 0;
+    UNROLL
+    for (int index = 0; index < kCount; ++index) bits ^= __float_as_uint(values[index]);
+    asm volatile("nanosleep.u32 %0;" ::"r"(bits % 2) : "memory");
+  }
+}
+
 // A warpgroup gives registers back to the block, or waits to get more.
 template <int kRegisters>
 DEVICE void shrink_registers() {

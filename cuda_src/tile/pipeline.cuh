@@ -1,4 +1,4 @@
-// A ring of shared-memory stages that one warp fills and others read.
+// A ring of shared-memory stages that some warps fill and others read.
 #pragma once
 
 #include "ptx/barrier.cuh"
@@ -35,15 +35,12 @@ class Ring {
   }
 
   // A reader waits until the stage is filled, and releases it when all its lanes have done with it.
-  DEVICE void wait_until_filled() { wait_for(barriers_.filled); }
+  DEVICE void wait_until_filled() { barriers_.filled[stage()].wait(lap() & 1); }
   DEVICE void release() {
     __syncwarp();
     if (elect_one()) barriers_.freed[stage()].arrive();
     advance();
   }
-
-  // For other barriers that complete once a lap, one for each stage.
-  DEVICE void wait_for(Barrier (&others)[kStages]) { others[stage()].wait(lap() & 1); }
 
  private:
   static constexpr u32 kLap = kStages <= 2 ? kStages : 4;  // a power of two, so that the stage is just some bits

@@ -63,6 +63,22 @@ DEVICE void start_product(Fragment<kColumns>& result, SharedOperand<T, kTranspos
   wgmma_commit();
 }
 
+// The same, where registers hold the first `kHeld` columns of a as well. Those cost shared memory no bandwidth.
+template <int kDepth, class T, int kColumns, int kHeld, int kRowsA, int kRowsB>
+DEVICE void start_product(Fragment<kColumns>& result, RoundedFragment<kHeld>& held, SharedOperand<T, false, kRowsA> a,
+                          SharedOperand<T, false, kRowsB> b) {
+  using Product = Wgmma<T, kColumns>;
+  pin(held);
+  wgmma_fence();
+  UNROLL
+  for (int step = 0; step < kHeld / 16; ++step)
+    Product::template from_registers<false>(result.values, held.steps[step], b[step], step > 0);
+  UNROLL
+  for (int step = kHeld / 16; step < kDepth / 16; ++step)
+    Product::template from_shared<false, false>(result.values, a[step], b[step], true);
+  wgmma_commit();
+}
+
 // Starts sum += a b. One instruction's sums must fit the registers that a thread starts with, so a large block adds to
 // the first two slabs apart.
 template <class T, int kColumns, int kDepth, bool kTransposeB, int kRowsB>

@@ -11,9 +11,8 @@ from cuflash._gpu.features import compiled_sizes
 from cuflash._gpu.launch import MAX_BLOCKS, Plan
 from cuflash._gpu.schedule import MOST_DECODED, segment_count
 from cuflash._gpu.source import Constant
-from cuflash._gpu.strides import ceil_div, has_whole_chunks, round_up
+from cuflash._gpu.strides import ceil_div, has_whole_chunks, round_up, row_steps
 from cuflash._problem import ITEM_BYTES, Append, ArraySpec, Decode
-from cuflash._values import extent
 
 _CHUNK_THREADS = 128
 _COMBINE_WARPS = 4
@@ -64,8 +63,7 @@ def _forward_pass(builder: Builder, prefers_hopper: bool) -> Callable[[Builder],
         mapped = {
             name: cache._replace(spec=spec) for name, cache in caches.items() if (spec := staging.in_place(cache.spec))
         }
-        # Single rows are found by 32-bit offsets, in units of 16 bytes.
-        in_reach = not hopper.loads_rows(builder) or all(extent(cache.spec)[1] <= 2**36 for cache in mapped.values())
+        in_reach = not hopper.loads_rows(builder) or all(row_steps(cache.spec) for cache in mapped.values())
         if mapped.keys() == caches.keys() and in_reach:
             builder.operands.update(mapped)
             return hopper.forward

@@ -7,7 +7,9 @@ from cuflash._gpu import hopper_choice, hopper_tiling, params, passes, row_map
 from cuflash._gpu.builder import Builder
 from cuflash._gpu.driver import TICKET_COUNTERS, Device
 from cuflash._gpu.features import compiled_sizes
+from cuflash._gpu.launch import Launch
 from cuflash._gpu.source import Constant, Program
+from cuflash._gpu.strides import row_steps
 from cuflash._problem import Decode, Problem
 
 MAX_HEAD_SIZE = 256
@@ -25,8 +27,8 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def loads_rows(builder: Builder) -> bool:
-    """Whether a KV cache is beyond the copy engine, whose boxes are 8 rows or more."""
-    return _page_size(builder) % 8 != 0
+    """Whether a KV cache is beyond the copy engine, whose boxes are 8 rows or more, and which cannot widen fp8."""
+    return builder.features.is_quantized or _page_size(builder) % 8 != 0
 
 
 def _page_size(builder: Builder) -> int:
@@ -41,7 +43,9 @@ def forward(builder: Builder) -> None:
     maps = {"q": ("q", tiling.tile_queries), "result": ("out", 16)}
     if not loads_rows(builder):
         maps |= {name: (name, _box_keys(builder, tiling)) for name in ("k", "v")}
-    _launch(builder, _forward_program(builder, tiling), maps, builder.schedule(tiling.tile_queries))
+    launch = _launch(builder, _forward_program(builder, tiling), maps, builder.schedule(tiling.tile_queries))
+    if loads_rows(builder):
+        launch.params.k_steps, launch.params.v_steps = (row_steps(builder.operands[name].spec) for name in "kv")
 
 
 def _forward_tilings(builder: Builder) -> list[hopper_tiling.Forward]:
@@ -52,15 +56,15 @@ def _forward_tilings(builder: Builder) -> list[hopper_tiling.Forward]:
 
 
 def _box_keys(builder: Builder, tiling: hopper_tiling.Forward) -> int:
-    return 1 if loads_rows(builder) else math.gcd(_page_size(builder), tiling.tile_keys)
+    return tiling.tile_keys if loads_rows(builder) else math.gcd(_page_size(builder), tiling.tile_keys)
 
 
 def _forward_program(builder: Builder, tiling: hopper_tiling.Forward) -> Program:
     widens, value_size = builder.features.is_quantized, compiled_sizes(builder.problem)[1]
     constants = {**tiling._asdict(), "loads_rows": loads_rows(builder), "box_keys": _box_keys(builder, tiling)}
     constants["factor"] = "float16" if widens else builder.problem.dtype
-    parts = (128, value_size - 128) if widens and value_size > 192 else (value_size,)  # see tile/warpgroup.cuh
-    threads = 128 * (1 + (tiling.widening_warps == 2)) + 2 * tiling.tile_queries
+    threads = 128 * tiling.loaders + 2 * tiling.tile_queries
+    parts = (128, value_size - 128) if threads > 384 and value_size > 192 else (value_size,)  # see tile/warpgroup.cuh
     return _program(builder, "forward_hopper", constants, threads, {tiling.tile_keys, *parts})
 
 
@@ -113,9 +117,10 @@ def _program(builder: Builder, name: str, constants: Mapping[str, Constant], thr
     )
 
 
-def _launch(builder: Builder, program: Program, maps: Mapping[str, tuple[str, int]], order: params.Schedule) -> None:
+def _launch(builder: Builder, program: Program, maps: Mapping[str, tuple[str, int]], order: params.Schedule) -> Launch:
     """`maps` has, for fields of `params.HopperParams`, the tensor and the rows of a box."""
     launch = builder.launch(program, min(order.tickets, builder.device.multiprocessors), order)
     launch.bind_ticket_counter(launch.params.call.schedule)
     for field, (tensor, rows) in maps.items():
         row_map.bind(launch, getattr(launch.params, field), builder.operands[tensor], rows)
+    return launch

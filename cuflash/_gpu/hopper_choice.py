@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 
 from cuflash._gpu.builder import Builder
+from cuflash._gpu.features import compiled_sizes
 from cuflash._gpu.hopper_tiling import BACKWARD_ROWS, Forward
 from cuflash._gpu.strides import ceil_div
 from cuflash._problem import Problem
 
 # The time for one key with so many warpgroups at work, which fill each other's waits.
 _KEY_TIMES = {1: 1.5, 2: 2.0, 3: 2.92, 4: 3.2}
+_SMALL_HEAD_KEY_TIMES = _KEY_TIMES | {3: 2.65}  # Shorter products leave more waits to fill.
 _TILE_KEYS = 128  # starting and ending a tile take about as long as these
 _SAMPLED_TILES = 8
 _FEW_KEYS = 7  # for each multiprocessor: near where the two ways of the backward pass tie on an H100
@@ -32,12 +34,13 @@ def sees_few_keys(builder: Builder) -> bool:
 def _duration(builder: Builder, tiling: Forward) -> float:
     problem, rows, keys = builder.problem, tiling.tile_queries, tiling.tile_keys
     schedule, length = builder.schedule(rows), _usual_lengths(problem)[0]
+    key_times = _SMALL_HEAD_KEY_TIMES if 64 < max(compiled_sizes(problem)) < 128 else _KEY_TIMES
 
     def of_tile(first: int) -> float:
         own = range(max(first, 0), min(first + rows, length))
         seen = _keys_seen(problem, own.start, own.stop - 1)
         steps = ceil_div(seen.stop, keys) - seen.start // keys if seen else 1
-        return (steps * keys + _TILE_KEYS) * _KEY_TIMES[ceil_div(len(own), 64)]
+        return (steps * keys + _TILE_KEYS) * key_times[ceil_div(len(own), 64)]
 
     if not schedule.tickets:
         return 0

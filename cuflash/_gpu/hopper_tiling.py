@@ -19,7 +19,9 @@ class Forward(NamedTuple):
     outbox_columns: int
     loader_registers: int
     consumer_registers: int
-    widening_warps: int  # for each of K and V; two make a warpgroup of their own
+    loaders: int  # warpgroups
+    held_channels: int  # of Q, in registers
+    early_keys: int  # whose exponentials run under the warpgroup's own product with V
 
 
 class Backward(NamedTuple):
@@ -31,6 +33,7 @@ class Backward(NamedTuple):
     adds_dq: bool
     dq_last: bool  # dq's product waits for the registers that the others' factors leave
     overlaps: bool  # the exponentials may start before the second product has ended
+    weighs_first: bool  # and they all come before the wait for it
     reads_ahead: bool  # the columns' shifts wait in registers
     tile_columns: int
     row_stages: int
@@ -42,30 +45,37 @@ class Backward(NamedTuple):
 
 def forward(head_size: int, value_size: int, features: Features, loads_rows: bool = False) -> list[Forward]:
     """The tilings that lengths may choose among. With `loads_rows`, the copy engine cannot serve the cache."""
-    size, is_plain = max(head_size, value_size), option_registers(features) == 0
+    size, options = max(head_size, value_size), option_registers(features)
+    key_bytes = _row_bytes(head_size, value_size)
+    landing_bytes = key_bytes // 2 * features.is_quantized  # of a key that waits to be widened
+    # For each key, a thread holds half a register of scores, a quarter of weights, and the bias loaded ahead.
+    per_key = 3 / 4 + features.has_bias * ITEM_BYTES[features.bias_element] / 8
 
-    def tiling(queries: int, loader_registers: int, consumer_registers: int, widening_warps: int = 0) -> Forward:
-        q_bytes, key_bytes, is_tall = queries * _row_bytes(head_size), _row_bytes(head_size, value_size), queries > 128
-        # For each key, a thread holds half a register of scores, a quarter of weights, and the bias loaded ahead.
-        spare = (consumer_registers - 32 if is_tall else 192) - value_size // 2 - option_registers(features)
-        per_key = 3 / 4 + features.has_bias * ITEM_BYTES[features.bias_element] / 8
-        room = _TILE_BYTES - (1 + is_tall) * q_bytes - queries * _row_bytes(64)
-        keys = _multiple_of_16(128, spare / per_key, room / (2 * key_bytes))
-        outbox = 64 if is_tall and size < 128 else value_size  # a second stage for Q is worth more than half a slab
-        shares = _share_out(_TILE_BYTES, q_bytes, keys * key_bytes, queries, outbox)
-        return Forward(queries, keys, *shares, loader_registers, consumer_registers, widening_warps)
+    def tiling(queries: int, loader_registers: int, consumer_registers: int, loaders: int = 1) -> Forward:
+        q_bytes, is_tall = queries * _row_bytes(head_size), queries > 128
+        spare = min(consumer_registers - (32 if is_tall else 28), 192) - value_size // 2 - options
+        room = _TILE_BYTES - (1 + is_tall) * q_bytes - (0 if landing_bytes else queries * _row_bytes(64))
+        most = 64 if loads_rows and is_tall else 128  # K and V then share a ring, which needs three stages
+        keys = _multiple_of_16(most, spare / per_key, room / (2 * key_bytes + landing_bytes))
+        # A second stage for Q is worth more than half a slab of the outboxes.
+        outbox = 64 if is_tall and (size < 128 or loads_rows) else value_size
+        shares = _share_out(_TILE_BYTES - keys * landing_bytes, q_bytes, keys * key_bytes, queries, outbox)
 
-    if features.is_quantized:  # A warpgroup that widens the cache takes its registers from the others.
-        if is_plain and size <= 64:
-            return [tiling(192, 32, 136, 2) if loads_rows else tiling(192, 32, 160, 1)]
-        return [tiling(128, 40, 216, 2)]
+        held = early = 0
+        if not options and not is_tall:
+            if features.is_quantized:  # Widening leaves shared memory no bandwidth to spare.
+                held = min(head_size, 64, int(spare - keys * per_key) // 4 * 16)
+            if size <= 128:  # Larger products are long enough to hide a whole softmax of the other warpgroup.
+                early = 96 if queries == 64 else 32 if loaders == 2 else 48
+        return Forward(queries, keys, *shares, loader_registers, consumer_registers, loaders, held, early)
+
+    tall = [] if options or size > 128 else [tiling(256, 32, 112) if size <= 64 else tiling(192, 32, 160)]
+    if loads_rows:  # One warpgroup keeps up with single rows only if each serves many queries.
+        if tall and not (features.is_quantized and size > 64):
+            return tall
+        return [tiling(128, *((40, 216) if features.is_quantized or options else (32, 224)), loaders=2)]
     usual = tiling(128, *((24, 240) if value_size > 192 and not _looks_up(features) else (40, 232)))
-    if not is_plain:
-        return [usual]
-    tall = [tiling(256, 32, 112)] if size <= 64 else [tiling(192, 32, 160)] if size <= 128 else []
-    if loads_rows:  # A warp keeps up with single rows only if each serves many queries.
-        return tall or [usual]
-    return [usual, tiling(64, 40, 232), *tall]
+    return [usual] if options else [usual, tiling(64, 40, 232), *tall]
 
 
 def backward(head_size: int, value_size: int, features: Features, may_add_dq: bool) -> list[Backward]:
@@ -86,6 +96,7 @@ def backward(head_size: int, value_size: int, features: Features, may_add_dq: bo
             columns = 128 if max(head_size, value_size) <= 64 and not options else 64
             room -= 2 * BACKWARD_ROWS * _row_bytes(columns) + 4 * columns * head_size
         overlaps = sums_scoring and spare > columns and not features.has_softcap
+        weighs_first = overlaps and not options and min(head_size, value_size) > 128  # smaller heads gain nothing
         reads_ahead = key_rows and not adds_dq and spare >= columns * (per_column + 1 / 4)
         shares = _share_out(room, row_bytes, columns * column_bytes, BACKWARD_ROWS, max(head_size, value_size))
 
@@ -96,7 +107,7 @@ def backward(head_size: int, value_size: int, features: Features, may_add_dq: bo
         dq_last = adds_dq and is_tight and (options > 0 or (features.has_window_left and columns == 64))
         if adds_dq and is_tight and not options:
             registers = (32, 232) if dq_last else (24, 224 if columns == 64 else 232)
-        flags = key_rows, sums_scoring, sums_dv, adds_dq, dq_last, overlaps, reads_ahead
+        flags = key_rows, sums_scoring, sums_dv, adds_dq, dq_last, overlaps, weighs_first, reads_ahead
         return Backward(*flags, columns, *shares, *registers)
 
     sums = (head_size + value_size) // 2 + options

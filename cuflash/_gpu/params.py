@@ -108,10 +108,16 @@ class RowMap(Structure):
     _fields_ = (("map", TensorMap), *_all(c_int32, "batch_step head_step"), ("padding", c_int32 * 14))
 
 
+class RowSteps(Structure):
+    """A cache's strides from page to page and from row to row, in units of so many bytes."""
+
+    _fields_ = _all(c_uint32, "page row bytes")
+
+
 class HopperParams(Structure):
     """The result is out, dq or dk. The other is out beside dq, and dv beside dk."""
 
-    _fields_ = (*_all(RowMap, "q k v dout result other"), ("call", Attention))
+    _fields_ = (*_all(RowMap, "q k v dout result other"), ("call", Attention), *_all(RowSteps, "k_steps v_steps"))
 
 
 class Splits(Structure):

@@ -22,6 +22,7 @@
 extern "C" int printf(const char*, ...);
 
 inline void __trap() { emulator::fail("the kernel traps"); }
+inline bool __isGlobal(const void*) { return true; }
 inline void __threadfence() {}
 inline void __threadfence_block() {}
 

@@ -46,8 +46,6 @@ void commit(Queue queue);
 void wait(Queue queue, int pending);
 // Reads `read_bytes`, and fills the rest with zeros.
 void cp_async(void* shared, const void* global, int bytes, int read_bytes);
-// Hands this thread's copies over to the barrier.
-void expect_cp_async(void* barrier);
 void tma_load(void* shared, const void* map, void* barrier, const int (&corner)[5]);
 void bulk_load(void* shared, const void* global, int bytes, void* barrier);
 void tma_store(const void* shared, const void* map, const int (&corner)[5]);

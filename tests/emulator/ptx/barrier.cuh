@@ -17,6 +17,5 @@ struct Barrier {
   DEVICE void initialize(int arrivals) { emulator::barrier_initialize(this, arrivals); }
   DEVICE void arrive() { emulator::barrier_arrive(this, 0); }
   DEVICE void arrive_and_expect(int bytes) { emulator::barrier_arrive(this, bytes); }
-  DEVICE void arrive_after_cp_async() { emulator::expect_cp_async(this), arrive(); }
   DEVICE void wait(u32 parity) { emulator::barrier_wait(this, parity); }
 };

@@ -13,6 +13,8 @@ DEVICE void* shared_pointer(u32 address) {
   return static_cast<u8*>(emulator::shared_base()) + (address - shared_address(emulator::shared_base()));
 }
 
+DEVICE u32 opaque(u32 value) { return value; }
+
 template <class T>
 DEVICE T* opaque(T* shared) {
   return shared;

@@ -29,6 +29,9 @@ DEVICE void wgmma_wait() {
 DEVICE void pin(float&) {}
 DEVICE void pin(u32&) {}
 
+template <int kCount>
+DEVICE void compute_first(float (&)[kCount]) {}
+
 template <int kRegisters>
 DEVICE void shrink_registers() {
   static_assert(kRegisters % 8 == 0 && kRegisters >= 24 && kRegisters <= 256);

@@ -156,8 +156,6 @@ void barrier_attach(void* address, const Load& load) {
   wake(barrier.events);
 }
 
-void barrier_expect(void* address, int bytes) { find(address).missing_bytes += bytes; }
-
 void barrier_wait(void* address, unsigned parity) {
   MemoryBarrier& barrier = find(address);
   if (parity > 1) fail("an mbarrier's parity is 0 or 1, not %u", parity);

@@ -129,16 +129,6 @@ void cp_async(void* shared, const void* global, int bytes, int read_bytes) {
   enqueue(kCpAsync, shared, global, bytes, read_bytes);
 }
 
-void expect_cp_async(void* barrier) {
-  auto land = [](const Load& load) { finish(kCpAsync, {load.shared, load.global, load.bytes, load.read_bytes}); };
-  std::vector<Copy>& pending = queues[kCpAsync][current_thread].pending;
-  for (const Copy& copy : pending) {
-    barrier_expect(barrier, copy.bytes);
-    barrier_attach(barrier, {land, static_cast<u8*>(copy.destination), copy.bytes, copy.source, copy.read_bytes});
-  }
-  pending.clear();
-}
-
 void bulk_add(float* global, const float* shared, int bytes) {
   check_bulk("bulk_add", shared, global, bytes, true);
   for (int offset = 0; offset < bytes; offset += 16) check_fenced("bulk_add", shared_address(shared) + offset);

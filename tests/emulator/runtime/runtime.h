@@ -58,12 +58,10 @@ struct Load {
   u8* shared;
   int bytes;
   const void* global;
-  int read_bytes;  // of a cp.async
   u64 map[16];
   int corner[5];
 };
 void barrier_attach(void* barrier, const Load& load);
-void barrier_expect(void* barrier, int bytes);
 
 void begin_launch_memory();
 void begin_block_memory();
