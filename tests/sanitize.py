@@ -71,6 +71,7 @@ CACHES = [
     CacheCase(variants.DENSE_CACHE, (2, 2), (300, 3), kv_heads=1, num_splits=3),
     CacheCase(variants.MIXED, (1, 40), (70, 150), kv_heads=1, group=2),
     CacheCase(variants.PAGED, (40,), (300,), kv_heads=1, group=1, page_size=3),
+    CacheCase(variants.FP8_CACHE, (40,), (300,), kv_heads=1, group=1),
     CacheCase(variants.FP8_CACHE, (40,), (300,), kv_heads=1, group=1, page_size=3),
     CacheCase(variants.variant("float16", 64, "causal paged fp8"), (40,), (700,), kv_heads=1, group=1),
     CacheCase(variants.ALL_PAGED, (1, 3), (150, 20), kv_heads=1, page_size=7),

@@ -31,8 +31,8 @@ constexpr bool kPreparesEarly = kIsQuantized && kQueryStages > 1;
 
 struct Shared {
   SwizzledTile<Factor, kTileQueries, kHeadSize> q[kQueryStages];
-  SwizzledTile<Factor, kTileKeys, kHeadSize> k[kStages];
-  SwizzledTile<Factor, kTileKeys, kValueSize> v[kStages];
+  KeyStages<kHeadSize> k;
+  KeyStages<kValueSize> v;
   Outboxes<4 * kConsumers> outboxes;
   RingBarriers<kQueryStages> q_barriers;
   KeyBarriers k_barriers, v_barriers;
