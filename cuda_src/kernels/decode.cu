@@ -177,16 +177,18 @@ DEVICE void rotate_queries(const Attention& call, Shared& shared, const Piece& p
   }
 }
 
-template <class Layout>  // so that only the kernels for fp8 compile it
-DEVICE void convert_queries(const Attention& call, Layout& shared, const Piece& piece) {
+template <class T>  // so that only the kernels for fp8 compile it
+DEVICE void convert_queries(const Attention& call, Shared& shared, const Piece& piece) {
+  auto pair_at = [&](u32 row, int channel) -> u32& { return *reinterpret_cast<u32*>(shared.query_at(row, channel)); };
   for (u32 row = threadIdx.x / 4; row < kUnitRows; row += kThreads / 4) {
     const float key_scale = scale_of(call.k_scale, piece.place().kv_head_of(row));
-    const float scale =
-        convert_query(shared.q[row % kUnitHeads], row / kUnitHeads, key_scale, [&](int channel, Vector<u32, 4> pairs) {
-          UNROLL
-          for (int pair = 0; pair < 4; ++pair)
-            *reinterpret_cast<u32*>(shared.query_at(row, place_of_channel(channel + 2 * pair))) = pairs[pair];
-        });
+    u32 pairs[kHeadSize / 8];
+    UNROLL
+    for (int pair = 0; pair < kHeadSize / 8; ++pair) pairs[pair] = pair_at(row, column_of(2 * pair));
+    const float scale = convert_query<T, kHeadSize / 8>(key_scale, [&](int pair) -> u32& { return pairs[pair]; });
+    __syncwarp();
+    UNROLL
+    for (int pair = 0; pair < kHeadSize / 8; ++pair) pair_at(row, place_of_channel(column_of(2 * pair))) = pairs[pair];
     if (lane_index() % 4 == 0) shared.query_scales[row] = scale;
   }
 }
@@ -304,7 +306,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     cp_async_wait<1>();
     __syncthreads();
     if constexpr (kHasRotary) rotate_queries(call, shared, piece), __syncthreads();
-    if constexpr (kIsQuantized) convert_queries(call, shared, piece), __syncthreads();
+    if constexpr (kIsQuantized) convert_queries<Element>(call, shared, piece), __syncthreads();
 
     NO_UNROLL
     for (int key = piece.first_key, stage = 0; key < piece.keys.stop; key += kTileKeys) {

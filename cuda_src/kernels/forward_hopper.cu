@@ -92,17 +92,21 @@ DEVICE void load_rows(const HopperParams& params, Shared& shared, int warp) {
   }
 }
 
-// For an fp8 cache. Each warp converts its own strip.
+// For an fp8 cache. Each warp converts its own strip, and writes back the channels that it does not hold.
 DEVICE void convert_queries(SwizzledTile<Factor, kTileQueries, kHeadSize>& stage, int warp, float key_scale,
-                            Real (&scales)[2]) {
-  auto& queries = reinterpret_cast<SwizzledTile<Element, kTileQueries, kHeadSize>&>(stage);
+                            Real (&scales)[2], RoundedFragment<kHeadSize>& strip) {
+  const u32 own = shared_address(stage.at(warp * kStripRows + lane_index() % 16, lane_index() / 16 * 8));
+  UNROLL
+  for (int step = 0; step < kHeadSize / 16; ++step)
+    load_matrices<false>(strip.steps[step], stage.moved(own, 0, 16 * step));
   UNROLL
   for (int half = 0; half < 2; ++half) {
-    const int row = warp * kStripRows + row_of(half);
-    scales[half] = convert_query(queries, row, key_scale, [&](int channel, Vector<u32, 4> pairs) {
-      *reinterpret_cast<Vector<u32, 4>*>(stage.at(row, channel)) = pairs;
-    });
+    auto pair_at = [&](int index) -> u32& { return strip.steps[index / 2][index % 2 * 2 + half]; };
+    scales[half] = convert_query<Element, kHeadSize / 8>(key_scale, pair_at);
   }
+  UNROLL
+  for (int step = kHeldChannels / 16; step < kHeadSize / 16; ++step)
+    store_matrices(stage.moved(own, 0, 16 * step), strip.steps[step]);
   fence_async_proxy();
   named_barrier_wait(1 + kConsumers + warp / 4, kWarpgroupThreads);
 }
@@ -115,35 +119,24 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
   Ring<kStages> k(shared.k_barriers), v(kSharesRing ? shared.k_barriers : shared.v_barriers);
   const Turns<kConsumers> turns(warpgroup);
   Fragment<kTileKeys> scores;
-  Real query_scales[2];                                      // what the scores over an fp8 cache lack
-  RoundedFragment<kHeldChannels ? kHeldChannels : 16> held;  // the first channels of Q
+  Real query_scales[2];             // what the scores over an fp8 cache lack
+  RoundedFragment<kHeadSize> held;  // Q, of which only `kHeldChannels` stay in registers
 
   auto start_scores = [&] {
     const auto queries = rows_of(shared.q[q.stage()], warpgroup * kWarpgroupRows);
-    if constexpr (kHeldChannels > 0) {
-      start_product<kHeadSize>(scores, held, queries, rows_of(shared.k[k.stage()]));
-    } else {
-      start_product<kHeadSize>(scores, queries, rows_of(shared.k[k.stage()]));
-    }
+    start_product<kHeadSize, kHeldChannels>(scores, queries, rows_of(shared.k[k.stage()]), held.steps);
   };
   auto wait_for_values = [&] {
     if constexpr (!kSharesRing) v.wait_until_filled();
   };
 
-  auto prepare_queries = [&] {
-    q.wait_until_filled();
-    const Real key_scale = scale_of(call.k_scale, kv_head_of(call, mailbox.peek().head));
-    if constexpr (kIsQuantized) convert_queries(shared.q[q.stage()], warp, key_scale, query_scales);
-    UNROLL
-    for (int step = 0; step < kHeldChannels / 16; ++step) {
-      const int row = warp * kStripRows + lane_index() % 16, column = 16 * step + lane_index() / 16 * 8;
-      load_matrices<false>(held.steps[step], shared.q[q.stage()].at(row, column));
-    }
-  };
   bool has_tile;
   auto prepare_next_tile = [&] {
     has_tile = mailbox.has_next();
-    if (has_tile) prepare_queries();
+    if (!has_tile) return;
+    const Real key_scale = scale_of(call.k_scale, kv_head_of(call, mailbox.peek().head));
+    q.wait_until_filled();
+    if constexpr (kIsQuantized) convert_queries(shared.q[q.stage()], warp, key_scale, query_scales, held);
   };
 
   // With no tile left this multiplies leftovers, because ptxas serialises products that are started conditionally.

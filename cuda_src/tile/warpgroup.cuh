@@ -51,31 +51,21 @@ DEVICE void pin(RoundedFragment<kColumns>& fragment) {
   for (int pair = 0; pair < kColumns / 4; ++pair) pin(fragment.steps[pair / 4][pair % 4]);
 }
 
-// Starts result = a b, a sum of `kDepth` terms.
-template <int kDepth, class T, int kColumns, bool kTransposeA, int kRowsA, bool kTransposeB, int kRowsB>
+// Starts result = a b, a sum of `kDepth` terms. The first `kHeld` columns of a come from the registers `held`, and so
+// cost shared memory no bandwidth.
+template <int kDepth, int kHeld = 0, class T, int kColumns, bool kTransposeA, int kRowsA, bool kTransposeB, int kRowsB>
 DEVICE void start_product(Fragment<kColumns>& result, SharedOperand<T, kTransposeA, kRowsA> a,
-                          SharedOperand<T, kTransposeB, kRowsB> b) {
-  wgmma_fence();
-  UNROLL
-  for (int step = 0; step < kDepth / 16; ++step) {
-    Wgmma<T, kColumns>::template from_shared<kTransposeA, kTransposeB>(result.values, a[step], b[step], step > 0);
-  }
-  wgmma_commit();
-}
-
-// The same, where registers hold the first `kHeld` columns of a as well. Those cost shared memory no bandwidth.
-template <int kDepth, class T, int kColumns, int kHeld, int kRowsA, int kRowsB>
-DEVICE void start_product(Fragment<kColumns>& result, RoundedFragment<kHeld>& held, SharedOperand<T, false, kRowsA> a,
-                          SharedOperand<T, false, kRowsB> b) {
+                          SharedOperand<T, kTransposeB, kRowsB> b, u32 (*held)[4] = nullptr) {
   using Product = Wgmma<T, kColumns>;
-  pin(held);
+  UNROLL
+  for (int pair = 0; pair < kHeld / 4; ++pair) pin(held[pair / 4][pair % 4]);
   wgmma_fence();
   UNROLL
   for (int step = 0; step < kHeld / 16; ++step)
-    Product::template from_registers<false>(result.values, held.steps[step], b[step], step > 0);
+    Product::template from_registers<kTransposeB>(result.values, held[step], b[step], step > 0);
   UNROLL
   for (int step = kHeld / 16; step < kDepth / 16; ++step)
-    Product::template from_shared<false, false>(result.values, a[step], b[step], true);
+    Product::template from_shared<kTransposeA, kTransposeB>(result.values, a[step], b[step], step > 0);
   wgmma_commit();
 }
 
