@@ -92,6 +92,15 @@ def test_tiles_are_as_tall_as_pays(shape, options, rows):
 
 
 @pytest.mark.parametrize(
+    ("q", "k", "rows"),
+    [((1, 1536, 16, 128), (1, 16384, 16, 128), 192), ((2, 4096, 32, 128), (2, 8192, 8, 128), 128)],
+    ids=["one wave of tall tiles", "heads that share keys"],
+)
+def test_the_tiles_of_a_prompt_chunk_on_many_keys(q, k, rows):
+    assert launched_by(cuflash.attention, [q, k, k], causal=True)["forward_hopper"].constants["tile_queries"] == rows
+
+
+@pytest.mark.parametrize(
     ("batch", "length", "options", "sums_dq"),
     [
         (16, 1024, {"causal": True}, False),

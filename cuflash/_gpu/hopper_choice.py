@@ -12,6 +12,7 @@ from cuflash._problem import Problem
 # The time for one key with so many warpgroups at work, which fill each other's waits.
 _KEY_TIMES = {1: 1.5, 2: 2.0, 3: 2.92, 4: 3.2}
 _SMALL_HEAD_KEY_TIMES = _KEY_TIMES | {3: 2.65}  # Shorter products leave more waits to fill.
+_IN_STEP_KEY_TIMES = _KEY_TIMES | {3: 3.04}  # Tiles that read the same keys at once leave L2 bandwidth to spare.
 _TILE_KEYS = 128  # starting and ending a tile take about as long as these
 _SAMPLED_TILES = 8
 _FEW_KEYS = 7  # for each multiprocessor: near where the two ways of the backward pass tie on an H100
@@ -34,7 +35,7 @@ def sees_few_keys(builder: Builder) -> bool:
 def _duration(builder: Builder, tiling: Forward) -> float:
     problem, rows, keys = builder.problem, tiling.tile_queries, tiling.tile_keys
     schedule, length = builder.schedule(rows), _usual_lengths(problem)[0]
-    key_times = _SMALL_HEAD_KEY_TIMES if 64 < max(compiled_sizes(problem)) < 128 else _KEY_TIMES
+    key_times = _key_times(problem)
 
     def of_tile(first: int) -> float:
         own = range(max(first, 0), min(first + rows, length))
@@ -47,11 +48,21 @@ def _duration(builder: Builder, tiling: Forward) -> float:
     firsts = range(schedule.first_row, length, rows)
     count = min(len(firsts), _SAMPLED_TILES)
     times = [of_tile(firsts[(2 * sample + 1) * len(firsts) // (2 * count)]) for sample in range(count)]
+    times.sort(reverse=True)
     tiles = schedule.units * len(firsts) * (problem.q_length / length if problem.packed else 1)
     waves: float = tiles / builder.device.multiprocessors
     if problem.window == (None, None) and not problem.packed:  # Tiles of equal work end together.
         waves = math.ceil(waves)
-    return max(waves * sum(times) / count, *times)
+    # Some multiprocessor gets as many tiles as there are waves, and none shorter than the first of the last wave.
+    rounds = 1 if problem.packed else math.ceil(waves)
+    return max(waves * sum(times) / count, times[0], rounds * times[int((rounds - 1) / max(waves, 1) * count)])
+
+
+def _key_times(problem: Problem) -> dict[int, float]:
+    if 64 < max(compiled_sizes(problem)) < 128:
+        return _SMALL_HEAD_KEY_TIMES
+    in_step = problem.q_heads > problem.kv_heads or (problem.window == (None, None) and not problem.packed)
+    return _IN_STEP_KEY_TIMES if in_step else _KEY_TIMES
 
 
 def _usual_lengths(problem: Problem) -> tuple[int, int]:
