@@ -115,15 +115,17 @@ def test_append_and_merge(architecture):
 
 
 @pytest.mark.parametrize(
-    ("page_size", "given"), [(1, ()), (16, ()), (16, ("k_scale",)), (16, ("k_scale", "cu_seqlens_q"))]
+    ("page_size", "given"),
+    [(1, ()), (16, ()), *((size, ("k_scale", *packed)) for size in (1, 16) for packed in ((), ("cu_seqlens_q",)))],
 )
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 def test_long_queries_over_pages(head_size, page_size, given):
     assert_clean(offline.decode_problem(head_size, tokens=300, page_size=page_size, given=given))
 
 
-def test_long_queries_over_fp8_pages_with_wide_numbers():
-    problem = offline.decode_problem(128, tokens=300, given=("k_scale",))
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_long_queries_over_fp8_pages_with_wide_numbers(page_size):
+    problem = offline.decode_problem(128, tokens=300, page_size=page_size, given=("k_scale",))
     table = problem.arrays["block_table"]._replace(dtype="int64")
     assert_clean(dataclasses.replace(problem, arrays={**problem.arrays, "block_table": table}))
 

@@ -66,10 +66,28 @@ def test_long_prompt_chunks_on_fp8_pages_with_any_scales(backend, variant, page_
 
 
 @pytest.mark.parametrize(
-    "variant", [variant("float16", sizes, "causal fp8") for sizes in [(208, 80), (80, 208), (32, 32), (256, 256)]]
+    "variant",
+    [
+        variant("float16", sizes, options)
+        for sizes in [(208, 80), (80, 208), (32, 32), (256, 256)]
+        for options in ("causal fp8", "causal paged fp8")
+    ],
 )
 def test_long_prompt_chunks_on_fp8_rows_of_other_widths(backend, variant):
-    check_case(backend, CacheCase(variant, (50, 50), (50, 333), kv_heads=2, group=1, storage="interleaved"))
+    case = CacheCase(variant, (50, 50), (50, 333), kv_heads=2, group=1, page_size=5, storage="interleaved")
+    check_case(backend, case)
+
+
+@pytest.mark.parametrize(
+    "variant", [variant("bfloat16", size, "causal paged packed window fp8") for size in (128, 256)]
+)
+@pytest.mark.parametrize("page_size", [8, 48, 64])
+def test_long_prompt_chunks_on_fp8_boxes_of_each_height(backend, variant, page_size):
+    """Boxes straddle the window's edge and the sequences' ends, beyond which all is NaN."""
+    case = CacheCase(variant, (150, 40), (533, 41), kv_heads=2, group=1, page_size=page_size, layout="bhsd")
+    for seed in range(3):
+        check_case(backend, case.but(seed=seed))
+    check_case(unchecked(backend), case.but(layout="bshd", stray_pages=True, seed=3))
 
 
 @pytest.mark.parametrize("variant", [PAGED])

@@ -5,7 +5,7 @@
 #include "attention/pages.cuh"
 #include "attention/persistent.cuh"
 
-constexpr int kBoxes = kTileKeys / kBoxKeys;  // of a step over a cache; none straddles two pages
+constexpr int kBoxes = kLoadsRows ? 1 : kTileKeys / kBoxKeys;  // of a step over a cache; none straddles two pages
 
 // The boxes of as many steps as the warp has lanes for, one to a lane. They are best asked for ahead, since the page
 // table's answer queues behind all copies that were asked for before.

@@ -1,25 +1,8 @@
-// How a warpgroup finds and copies the single rows of a KV cache.
-//
-// A step's keys go in turns of 32, a row to a quad, which copies it in pieces of 64 bytes: a chunk to a lane. Each of
-// the quad's lanes looks up the row of one turn for all four.
+// How a warpgroup finds the rows of a KV cache, and copies single ones.
 #pragma once
 
-#include "attention/key_ring.cuh"
-#include "attention/kv_cache.cuh"
+#include "attention/row_shares.cuh"
 #include "ptx/cp_async.cuh"
-
-constexpr int kTurnKeys = 32, kKeyTurns = ceil_div(kTileKeys, kTurnKeys);
-constexpr int kChunkChannels = 16 / sizeof(CacheElement), kPieceChannels = 4 * kChunkChannels;
-static_assert(kKeyTurns <= 4);
-
-DEVICE int row_in_turn() { return threadIdx.x / 4 % kTurnKeys; }
-DEVICE int channel_in_piece() { return lane_index() % 4 * kChunkChannels; }
-DEVICE int row_to_look_up() { return min(lane_index() % 4 * kTurnKeys + row_in_turn(), kTileKeys - 1); }
-
-struct FoundRow {
-  Slot slot;        // of this lane's turn
-  bool lacks_page;  // anywhere in the warp
-};
 
 // Goes through the steps of a tile, and asks the page table a step ahead. Past the last it finds nothing.
 class RowFinder {
@@ -40,24 +23,41 @@ class RowFinder {
   // Every tile has a first step, even if all of it is hidden.
   DEVICE bool more() const { return more_; }
 
-  DEVICE FoundRow next() {
-    const Slot slot = {page_, row_in_page(call_, key())};
-    const FoundRow found = {slot, kIsPaged && __any_sync(kAllLanes, is_wanted() && !slot.exists(call_))};
+  // Of this lane's row, or of one of the warp's boxes.
+  DEVICE Slot slot(int box = 0) const { return {pages_[box], row_in_page(call_, key(box))}; }
+  DEVICE int rows_left(int box) const { return cached_.keys.stop - key(box); }
+
+  // Anywhere in the warp.
+  DEVICE bool lacks_page() const {
+    bool lacks = false;
+    UNROLL
+    for (int box = 0; box < kLookups; ++box) lacks |= is_wanted(box) && !slot(box).exists(call_);
+    return kIsPaged && (kLandsBoxes ? lacks : __any_sync(kAllLanes, lacks));
+  }
+
+  DEVICE void advance() {
     more_ = walk_.more();
     look_ahead();
-    return found;
   }
 
  private:
-  DEVICE int key() const { return first_key_ + own_row_; }
-  DEVICE bool is_wanted() const { return kHasWindowLeft ? cached_.keys.holds(key()) : key() < cached_.keys.stop; }
+  static constexpr int kLookups = kLandsBoxes ? kWarpBoxes : 1;
+
+  DEVICE int key(int box) const { return first_key_ + own_row_ + 4 * kBoxKeys * box; }
+
+  DEVICE bool is_wanted(int box) const {
+    return kHasWindowLeft ? cached_.keys.meets({key(box), key(box) + kBoxKeys}) : key(box) < cached_.keys.stop;
+  }
 
   DEVICE void look_ahead() {
     first_key_ = next_or_outside(walk_).first_column;
-    const u32 entry = opaque(u32(divided(key(), call_.by_page_size)));
-    const PageNumber* page = opaque_global(table_ + entry * call_.block_table.key_stride);
-    __builtin_assume(__isGlobal(page));
-    page_ = !is_wanted() ? kNowhere.page : kIsPaged ? *page : cached_.sequence;
+    UNROLL
+    for (int box = 0; box < kLookups; ++box) {
+      const u32 entry = opaque(u32(divided(key(box), call_.by_page_size)));
+      const PageNumber* page = opaque_global(table_ + entry * call_.block_table.key_stride);
+      __builtin_assume(__isGlobal(page));
+      pages_[box] = !is_wanted(box) ? kNowhere.page : kIsPaged ? *page : cached_.sequence;
+    }
   }
 
   const Attention& call_;
@@ -65,7 +65,7 @@ class RowFinder {
   CachedKeys cached_;
   const PageNumber* table_;
   int own_row_, first_key_;
-  PageNumber page_;
+  PageNumber pages_[kLookups];
   bool more_ = true;
 };
 
@@ -73,24 +73,20 @@ class RowFinder {
 template <int kChannels>
 class RowSource {
  public:
-  static constexpr int kPieces = ceil_div(kChannels, kPieceChannels);
+  DEVICE RowSource(const LoadingWarp& warp, CacheAccess cache)
+      : warp_(warp), cache_(cache.tensor), steps_(cache.steps) {}
 
-  DEVICE RowSource(const Attention& call, const Tensor& cache, const RowSteps& steps, int warp)
-      : call_(call), cache_(cache), steps_(steps), warp_(warp) {}
-
-  // Whether a step has this lane's chunk.
-  DEVICE bool has(int turn, int piece) const {
-    return ((turn + 1) * kTurnKeys <= kTileKeys || turn * kTurnKeys + 8 * warp_ < kTileKeys) &&
-           ((piece + 1) * kPieceChannels <= kChannels || piece * kPieceChannels + channel_in_piece() < kChannels);
-  }
-
-  DEVICE void aim_at_head(int head, u32 chunk_bytes) {
+  DEVICE void aim_at_head(int head) {
+    const u32 chunk_bytes = warp_.own.landing % 64;  // a chunk's place in its piece, without a register
     origin_ = opaque_global(reinterpret_cast<const u8*>(cache_row<CacheElement>(cache_, {0, 0}, head)) + chunk_bytes);
   }
 
-  DEVICE void aim_at(Slot slot) {
+  DEVICE void aim_at(const RowFinder& finder) {
+    const Slot slot = finder.slot();
     const u32 offset = opaque(u32(slot.page) * steps_.page + slot.row * steps_.row);
-    offset_ = slot.exists(call_) ? offset : kNoRow;
+    UNROLL
+    for (int turn = 0; turn < kKeyTurns; ++turn)
+      offsets_[turn] = __shfl_sync(kAllLanes, slot.exists(warp_.call) ? offset : kNoRow, turn, 4);
   }
 
   // Starts copying a step as one group, each of this lane's chunks to `place(turn, piece)`.
@@ -98,17 +94,22 @@ class RowSource {
   DEVICE void copy(Place place) const {
     UNROLL
     for (int turn = 0; turn < kKeyTurns; ++turn) {
-      const u32 offset = __shfl_sync(kAllLanes, offset_, turn, 4);
+      const u32 offset = offsets_[turn];
       const u8* row = origin_ + u64(offset) * steps_.bytes;
       UNROLL
       for (int piece = 0; piece < kPieces; ++piece) {
-        if (has(turn, piece)) cp_async(place(turn, piece), row + 64 * piece, offset != kNoRow && is_stored(piece));
+        if (has_chunk<kChannels>(warp_.index, turn, piece))
+          cp_async(place(turn, piece), row + 64 * piece, offset != kNoRow && is_stored(piece));
       }
     }
     cp_async_commit();
   }
 
+ protected:
+  const LoadingWarp& warp_;
+
  private:
+  static constexpr int kPieces = kRowPieces<kChannels>;
   static constexpr u32 kNoRow = ~0u;
 
   // Head sizes are compiled in steps of 16, so a last chunk of eight channels may be missing.
@@ -116,10 +117,8 @@ class RowSource {
     return kChunkChannels == 16 || piece < kPieces - 1 || piece * kPieceChannels + channel_in_piece() < cache_.channels;
   }
 
-  const Attention& call_;
   const Tensor& cache_;
   const RowSteps& steps_;
-  int warp_;
   const u8* origin_;
-  u32 offset_;
+  u32 offsets_[kKeyTurns];
 };

@@ -1,15 +1,16 @@
 // The forward pass on Hopper: one persistent block per SM, wgmma for the products and TMA for the loads.
 //
 // Warps. The first finds the tiles, mails them to all others and loads Q. The next two load K and V through the copy
-// engine. Where a cache must go row by row, the whole first warpgroup loads V, and K too unless a second one does. Each
-// further warpgroup owns 64 queries of the tile. They take turns on the tensor cores: in its turn, a warpgroup
-// multiplies Q with one key tile and the weights of the one before with V, and then it computes the new weights.
+// engine. Where a cache is fp8 or must go row by row, the whole first warpgroup loads V, and K too unless a second one
+// does. Each further warpgroup owns 64 queries of the tile. They take turns on the tensor cores: in its turn, a
+// warpgroup multiplies Q with one key tile and the weights of the one before with V, and then it computes the new
+// weights.
 //
 // Shared memory. A ring each for Q, K and V. An outbox for each warp's output, if there is room. For an fp8 cache,
 // a place where one step's rows land.
 //
 // Barriers. A stage is filled when its bytes are ready, and free when every warp that reads it has released it. K and V
-// share theirs if one warpgroup loads both.
+// share theirs if one warpgroup loads both. A warp that has the copy engine bring its fp8 has a barrier for that.
 #include "attention/box_feed.cuh"
 #include "attention/forward.cuh"
 #include "attention/row_feed.cuh"
@@ -37,7 +38,7 @@ struct Shared {
   RingBarriers<kQueryStages> q_barriers;
   KeyBarriers k_barriers, v_barriers;
   Mailbox::Storage mailbox;
-  alignas(128) Maybe<kIsQuantized, Landing> landing;  // `OwnPlaces` needs the alignment even if it is absent
+  alignas(Landing) Maybe<kIsQuantized, Landing> landing;  // `RowSource` needs the alignment even if it is absent
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
@@ -75,15 +76,16 @@ DEVICE void load_rows(const HopperParams& params, Shared& shared, int warp) {
   Mailbox mailbox(shared.mailbox);
   KeyBarriers& barriers = kKeys ? shared.k_barriers : shared.v_barriers;
   Ring<kStages> ring(barriers);
-  OwnPlaces own(&shared.landing, shared.k[0]);
-  const RowFeed<kHeadSize, 0> k({call, call.k, params.k_steps, warp}, shared.k, own);
-  const RowFeed<kValueSize, RowSource<kHeadSize>::kPieces> v({call, call.v, params.v_steps, warp}, shared.v, own);
+  Landing& landing = *shared.landing;
+  LoadingWarp loading = {call, warp, landing, Ring<1>(landing.arrivals[4 * kKeys + warp]), {landing, shared.k[0]}};
+  const RowFeed<kHeadSize, 0> k(loading, {call.k, params.k_steps, params.k}, shared.k);
+  const RowFeed<kValueSize, kRowPieces<kHeadSize>> v(loading, {call.v, params.v_steps, params.v}, shared.v);
   auto load = [&](const Tile& tile) {
-    own.renew();
-    const RowFinder finder(call, tile, own.row);
-    if constexpr (!kKeys) feed_rows(finder, own, ring, barriers, false, warp, v);
-    if constexpr (!kValues) feed_rows(finder, own, ring, barriers, true, warp, k);
-    if constexpr (kKeys && kValues) feed_rows(finder, own, ring, barriers, true, warp, k, v);
+    loading.own.renew();
+    const RowFinder finder(call, tile, loading.own.row);
+    if constexpr (!kKeys) feed_rows(finder, ring, barriers, false, warp, v);
+    if constexpr (!kValues) feed_rows(finder, ring, barriers, true, warp, k);
+    if constexpr (kKeys && kValues) feed_rows(finder, ring, barriers, true, warp, k, v);
   };
   if (kValues && warp == 0) {
     find_tiles_and_load_queries(params, shared, [&](const Tile& tile) { load(tile), mailbox.ask_for_next(); });
@@ -268,6 +270,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_hopper(const _
     shared.q_barriers.initialize(1, 4 * kConsumers);
     shared.k_barriers.initialize(4 * kConsumers);
     shared.v_barriers.initialize(4 * kConsumers);
+    if constexpr (kLandsBoxes) (*shared.landing).initialize();
     fence_async_proxy();
   }
   __syncthreads();

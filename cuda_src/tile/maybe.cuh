@@ -8,5 +8,6 @@ template <bool kPresent, class T>
 struct Maybe {
   Either<kPresent, T, Vector<u8, 16>> storage;
 
-  DEVICE auto& operator[](int index) { return reinterpret_cast<T&>(storage)[index]; }
+  DEVICE T& operator*() { return reinterpret_cast<T&>(storage); }
+  DEVICE auto& operator[](int index) { return (**this)[index]; }
 };

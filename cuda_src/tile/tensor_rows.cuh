@@ -29,8 +29,7 @@ struct TensorRows {
     const Coordinates at = coordinates<kBoxRows>(map, first);
     UNROLL
     for (int slab = 0; slab < tile.kSlabs; ++slab) {
-      tma_load(tile.slabs[slab][tile_row], map.map, barrier, slab * tile.kSlabColumns, at.inner, at.outer, kWrap,
-               at.plane);
+      tma_load(tile.slabs[slab][tile_row], map.map, barrier, slab * kSlabElements, at.inner, at.outer, kWrap, at.plane);
     }
   }
 
@@ -51,12 +50,13 @@ struct TensorRows {
     const Coordinates at = coordinates<kRows>(map, first);
     UNROLL
     for (int slab = 0; slab < tile.kSlabs; ++slab) {
-      tma_prefetch(map.map, slab * tile.kSlabColumns, at.inner, at.outer, kWrap, at.plane);
+      tma_prefetch(map.map, slab * kSlabElements, at.inner, at.outer, kWrap, at.plane);
     }
   }
 
  private:
   static constexpr int kWrap = 1 << 30;
+  static constexpr int kSlabElements = 64;  // A map's have 16 bits, whatever the tile's have.
 
   struct Coordinates {
     int inner, outer, plane;

@@ -27,8 +27,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def loads_rows(builder: Builder) -> bool:
-    """Whether a KV cache is beyond the copy engine, whose boxes are 8 rows or more, and which cannot widen fp8."""
-    return builder.features.is_quantized or _page_size(builder) % 8 != 0
+    return hopper_tiling.loads_rows(builder.features, _page_size(builder))
 
 
 def _page_size(builder: Builder) -> int:
@@ -41,7 +40,7 @@ def forward(builder: Builder) -> None:
 
     tiling = hopper_choice.fastest(builder, tilings)
     maps = {"q": ("q", tiling.tile_queries), "result": ("out", 16)}
-    if not loads_rows(builder):
+    if _box_keys(builder, tiling) > 1:
         maps |= {name: (name, _box_keys(builder, tiling)) for name in ("k", "v")}
     launch = _launch(builder, _forward_program(builder, tiling), maps, builder.schedule(tiling.tile_queries))
     if loads_rows(builder):
@@ -50,13 +49,16 @@ def forward(builder: Builder) -> None:
 
 def _forward_tilings(builder: Builder) -> list[hopper_tiling.Forward]:
     problem = builder.problem
-    tilings = hopper_tiling.forward(*compiled_sizes(problem), builder.features, loads_rows(builder))
+    tilings = hopper_tiling.forward(*compiled_sizes(problem), builder.features, _page_size(builder), problem.packed)
     # A tiling shapes the sums, so the batch must then have no say in it.
     return tilings[:1] if isinstance(problem, Decode) and problem.batch_invariant else tilings
 
 
 def _box_keys(builder: Builder, tiling: hopper_tiling.Forward) -> int:
-    return tiling.tile_keys if loads_rows(builder) else math.gcd(_page_size(builder), tiling.tile_keys)
+    """How many keys one lookup finds."""
+    if tiling.lands_boxes:
+        return math.gcd(_page_size(builder), tiling.tile_keys // 4, 32)  # of one warp's
+    return 1 if loads_rows(builder) else math.gcd(_page_size(builder), tiling.tile_keys)
 
 
 def _forward_program(builder: Builder, tiling: hopper_tiling.Forward) -> Program:

@@ -20,6 +20,8 @@ class Forward(NamedTuple):
     loader_registers: int
     consumer_registers: int
     loaders: int  # warpgroups
+    lands_boxes: bool  # the copy engine brings them the fp8 that they widen
+    landed_chunks: int  # of that fp8, which a thread reads ahead
     held_channels: int  # of Q, in registers
     early_keys: int  # whose exponentials run under the warpgroup's own product with V
 
@@ -43,11 +45,21 @@ class Backward(NamedTuple):
     consumer_registers: int
 
 
-def forward(head_size: int, value_size: int, features: Features, loads_rows: bool = False) -> list[Forward]:
-    """The tilings that lengths may choose among. With `loads_rows`, the copy engine cannot serve the cache."""
-    size, options = max(head_size, value_size), option_registers(features)
+def loads_rows(features: Features, page_size: int) -> bool:
+    """Whether the copy engine cannot fill a stage: its boxes are 8 rows or more, and it cannot widen fp8."""
+    return features.is_quantized or page_size % 8 != 0
+
+
+def forward(
+    head_size: int, value_size: int, features: Features, page_size: int = 0, packed: bool = False
+) -> list[Forward]:
+    """The tilings that lengths may choose among. Keys without pages have a `page_size` of 0."""
+    size, options, by_rows = max(head_size, value_size), option_registers(features), loads_rows(features, page_size)
     key_bytes = _row_bytes(head_size, value_size)
     landing_bytes = key_bytes // 2 * features.is_quantized  # of a key that waits to be widened
+    fills_slabs = _row_bytes(head_size) % 256 == _row_bytes(value_size) % 256 == 0  # also as fp8
+    may_land_boxes = features.is_quantized and page_size % 8 == 0 and fills_slabs
+    finds_more = packed or features.has_window_left or features.page_number == "i64"  # at a cost in registers
     # For each key, a thread holds half a register of scores, a quarter of weights, and the bias loaded ahead.
     per_key = 3 / 4 + features.has_bias * ITEM_BYTES[features.bias_element] / 8
 
@@ -55,25 +67,35 @@ def forward(head_size: int, value_size: int, features: Features, loads_rows: boo
         q_bytes, is_tall = queries * _row_bytes(head_size), queries > 128
         spare = min(consumer_registers - (32 if is_tall else 28), 192) - value_size // 2 - options
         room = _TILE_BYTES - (1 + is_tall) * q_bytes - (0 if landing_bytes else queries * _row_bytes(64))
-        most = 64 if loads_rows and is_tall else 128  # K and V then share a ring, which needs three stages
+        most, stages = (64, 4) if by_rows and is_tall else (128, 2)  # K and V then share a ring, which must be deep
+        if features.is_quantized and size > 128:  # The registers of more keys do more good as channels of Q.
+            most = 64
         keys = _multiple_of_16(most, spare / per_key, room / (2 * key_bytes + landing_bytes))
         # A second stage for Q is worth more than half a slab of the outboxes.
-        outbox = 64 if is_tall and (size < 128 or loads_rows) else value_size
-        shares = _share_out(_TILE_BYTES - keys * landing_bytes, q_bytes, keys * key_bytes, queries, outbox)
+        outbox = 64 if is_tall and size < 128 else value_size
+        shares = _share_out(_TILE_BYTES - keys * landing_bytes, q_bytes, keys * key_bytes, queries, outbox, stages)
 
         held = early = 0
-        if not options and not is_tall:
-            if features.is_quantized:  # Widening leaves shared memory no bandwidth to spare.
-                held = min(head_size, 64, int(spare - keys * per_key) // 4 * 16)
-            if size <= 128:  # Larger products are long enough to hide a whole softmax of the other warpgroup.
-                early = 96 if queries == 64 else 32 if loaders == 2 else 48
-        return Forward(queries, keys, *shares, loader_registers, consumer_registers, loaders, held, early)
+        if not options and not is_tall and size <= 128:  # Larger products hide a whole softmax of the other warpgroup.
+            early = 96 if queries == 64 else 32 if loaders == 2 else 48
+        if not options and features.is_quantized:  # Widening leaves shared memory no bandwidth to spare.
+            taken = 28 + 4 * features.has_window_left + value_size // 2 + keys * per_key + early * 3 / 8
+            held = min(head_size, int(consumer_registers - taken) // 4 * 16)
 
-    tall = [] if options or size > 128 else [tiling(256, 32, 112) if size <= 64 else tiling(192, 32, 160)]
-    if loads_rows:  # One warpgroup keeps up with single rows only if each serves many queries.
-        if tall and not (features.is_quantized and size > 64):
+        lands_boxes = may_land_boxes and not is_tall and keys % 32 == 0
+        chunks = (loader_registers - 32) // 8 + 1 + lands_boxes * (2 - finds_more)  # as the registers allow
+        loading = loaders, lands_boxes, chunks * features.is_quantized
+        return Forward(queries, keys, *shares, loader_registers, consumer_registers, *loading, held, early)
+
+    tall = []
+    if size <= 128 and not options:
+        tall = [tiling(256, 32, 112) if size <= 64 else tiling(192, *((56, 152) if landing_bytes else (32, 160)))]
+    if by_rows:  # One warpgroup keeps up with single rows only if each serves many queries.
+        boxes_beat_tall = may_land_boxes and size == 128 and page_size % 16 == 0
+        if tall and not boxes_beat_tall:
             return tall
-        return [tiling(128, *((40, 216) if features.is_quantized or options else (32, 224)), loaders=2)]
+        needs_more = options or (features.is_quantized and not may_land_boxes)
+        return [tiling(128, *((40, 216) if needs_more else (32, 224)), loaders=2)]
     usual = tiling(128, *((24, 240) if value_size > 192 and not _looks_up(features) else (40, 232)))
     return [usual] if options else [usual, tiling(64, 40, 232), *tall]
 
@@ -138,15 +160,17 @@ def _multiple_of_16(*limits: float) -> int:
     return max(int(min(limits)) // 16 * 16, 16)
 
 
-def _share_out(room: int, owned_bytes: int, streamed_bytes: int, rows: int, result_size: int) -> tuple[int, int, int]:
+def _share_out(
+    room: int, owned_bytes: int, streamed_bytes: int, rows: int, result_size: int, stages: int = 2
+) -> tuple[int, int, int]:
     """The stages of the owned and of the streamed tiles, and the width of the outboxes.
 
-    Two streamed stages are a must. Then come the outboxes, a second owned stage, a third streamed stage, and a fourth
-    if they are small.
+    So many streamed `stages` are a must. Then come the outboxes, a second owned stage, a third streamed stage, and a
+    fourth if they are small.
     """
-    room -= owned_bytes + 2 * streamed_bytes
+    room -= owned_bytes + stages * streamed_bytes
     outbox = min(round_up(result_size, 64), 128, room // (rows * _row_bytes(64)) * 64)
     room -= rows * _row_bytes(outbox)
     owned = 2 if owned_bytes <= room else 1
     more = (room - (owned - 1) * owned_bytes) // streamed_bytes
-    return owned, 2 + max(min(more, 2 if streamed_bytes < 32768 else 1), 0), outbox
+    return owned, max(min(stages + more, 4 if streamed_bytes < 32768 else 3), stages), outbox

@@ -16,13 +16,13 @@ def fits(spec: ArraySpec) -> bool:
 
 
 def bind(launch: Launch, field: params.RowMap, operand: Operand, tile_rows: int) -> None:
-    """The operand is as `staging.in_place` leaves it."""
+    """The operand is as `staging.in_place` leaves it. The map's elements have 16 bits, so fp8 goes in pairs."""
     item_bytes = ITEM_BYTES[operand.spec.dtype]
     planes, plane_stride, field.batch_step, field.head_step = _planes(operand.spec)
     _, length, _, channels = operand.spec.shape
     row_bytes = item_bytes * operand.spec.strides[1]
     layout = TensorMapLayout(
-        extents=(channels, tile_rows, _WRAP + length + 1, _WRAP + 1, planes),
+        extents=(channels * item_bytes // 2, tile_rows, _WRAP + length + 1, _WRAP + 1, planes),
         strides=(row_bytes, row_bytes, 2**64 // _WRAP - row_bytes, item_bytes * plane_stride),
         box=(64, tile_rows, 1, 1, 1),
     )

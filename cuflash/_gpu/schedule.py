@@ -37,7 +37,7 @@ def schedule(problem: Problem, device: Device, tile_rows: int, key_rows: bool, s
         if problem.packed:  # the lengths are unknown here, and usually far from even
             sequences = 1 if isinstance(problem, Decode) else max(problem.sequence_shape[0], 1)
             streamed = min(streamed, 4 * streamed // sequences)
-        row_bytes = (problem.head_size + problem.value_size) * ITEM_BYTES[problem.dtype]
+        row_bytes = (problem.head_size + problem.value_size) * ITEM_BYTES[problem.arrays["k"].dtype]
         if key_rows:
             row_bytes = sharing * (row_bytes + 4 * problem.head_size)
         result.group *= max(1, int(device.l2_bytes * L2_SHARE) // max(streamed * row_bytes, 1))

@@ -1,0 +1,108 @@
+// How fp8 rows reach a stage of the Hopper forward kernel. They land in shared memory, and the warp that asked for them
+// widens them.
+#pragma once
+
+#include "attention/row_loads.cuh"
+#include "tile/tensor_rows.cuh"
+
+// Widens this thread's chunks of a step, which lie at `landed(turn, piece)`.
+template <int kChannels, class Landed>
+DEVICE void widen_step(SwizzledTile<Factor, kTileKeys, kChannels>& stage, const LoadingWarp& warp, Landed landed) {
+  constexpr int kPieces = kRowPieces<kChannels>, kItems = kKeyTurns * kPieces;
+  auto has = [&](int item) {
+    return item < kItems && has_chunk<kChannels>(warp.index, item / kPieces, item % kPieces);
+  };
+  Chunk chunks[kLandedChunks];
+  auto read = [&](int item) {
+    if (has(item)) chunks[item % kLandedChunks] = *landed(item / kPieces, item % kPieces);
+  };
+  UNROLL
+  for (int item = 0; item < kLandedChunks; ++item) read(item);
+  const u32 first = shared_address(&stage) + warp.own.stage;
+  UNROLL
+  for (int item = 0; item < kItems; ++item) {
+    const Chunk chunk = chunks[item % kLandedChunks];
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      void* wide = stage.moved(first, rows_to_turn(item / kPieces), item % kPieces * kPieceChannels + 8 * half);
+      if (has(item)) *static_cast<Chunk*>(wide) = widen_eight(chunk[2 * half], chunk[2 * half + 1]);
+    }
+    read(item + kLandedChunks);
+  }
+}
+
+// Single rows land a step early. Each thread widens its own, and then asks for those of the next step.
+template <int kChannels, int kFirstPiece>
+class Fp8RowFeed : public RowSource<kChannels> {
+  using RowSource<kChannels>::warp_;
+
+ public:
+  DEVICE Fp8RowFeed(const LoadingWarp& warp, CacheAccess cache, KeyStages<kChannels>& stages)
+      : RowSource<kChannels>(warp, cache), stages_(stages) {}
+
+  DEVICE void ask() const {
+    u32 own = warp_.own.landing;
+    pin(own);  // or each place takes a register through the loop
+    this->copy([&](int turn, int piece) { return landed(own, turn, piece); });
+  }
+
+  // `kLater` groups of copies have been started since this feed's.
+  template <int kLater>
+  DEVICE void fill(int stage) const {
+    cp_async_wait<kLater>();
+    widen_step(stages_[stage], warp_, [&](int turn, int piece) { return landed(warp_.own.landing, turn, piece); });
+    ask();
+  }
+
+ private:
+  static DEVICE Chunk* landed(u32 own, int turn, int piece) {
+    return static_cast<Chunk*>(shared_pointer(own)) + 4 * ((kFirstPiece + piece) * kTileKeys + turn * kTurnKeys);
+  }
+
+  KeyStages<kChannels>& stages_;
+};
+
+// Boxes are asked for as soon as they are aimed at. One that was not found arrives as zeros.
+template <int kChannels, int kFirstPiece>
+class Fp8BoxFeed {
+  using Boxes = SwizzledTile<CacheElement, kTileKeys, kChannels>;
+  static_assert(kRowPieces<kChannels> % 2 == 0 && kFirstPiece % 2 == 0 && kTileKeys == 4 * kWarpBoxes * kBoxKeys);
+
+ public:
+  DEVICE Fp8BoxFeed(LoadingWarp& warp, CacheAccess cache, KeyStages<kChannels>& stages)
+      : warp_(warp), map_(cache.map), stages_(stages) {}
+
+  DEVICE void aim_at_head(int head) { head_ = head; }
+
+  DEVICE void aim_at(const RowFinder& finder) const {
+    Boxes& boxes = reinterpret_cast<Boxes&>(warp_.landing.chunks[kFirstPiece]);
+    Barrier& arrival = warp_.arrivals.filled();
+    if (elect_one()) {
+      arrival.arrive_and_expect(sizeof(boxes) / 4);
+      UNROLL
+      for (int box = 0; box < kWarpBoxes; ++box) {
+        const Slot slot = finder.slot(box);
+        const bool exists = slot.exists(warp_.call);
+        const TensorRows rows = {exists ? int(slot.page) : 0, head_, exists ? slot.row : 0,
+                                 exists ? finder.rows_left(box) : 0};
+        rows.load_box<kBoxKeys>(boxes, warp_.own.row + 4 * kBoxKeys * box, map_, 0, arrival);
+      }
+    }
+    __syncwarp();
+  }
+
+  DEVICE void fill(int stage) const {
+    warp_.arrivals.wait_until_filled();
+    widen_step(stages_[stage], warp_, [&](int turn, int piece) {
+      const int channel = (kFirstPiece + piece) * kPieceChannels;
+      return static_cast<Chunk*>(Boxes::moved(warp_.own.landing, rows_to_turn(turn), channel));
+    });
+    warp_.arrivals.advance();
+  }
+
+ private:
+  LoadingWarp& warp_;
+  const RowMap& map_;
+  KeyStages<kChannels>& stages_;
+  int head_;
+};

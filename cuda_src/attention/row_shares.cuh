@@ -1,0 +1,93 @@
+// Which bytes of a step each thread has, where a whole warpgroup loads a KV cache.
+//
+// A step's keys go in turns of 32, a row to a quad, which takes it in pieces of 64 bytes: a chunk to a lane. Each of
+// the quad's lanes looks up the row of one turn for all four. Where the copy engine brings fp8 rows, a warp's rows of
+// one or more turns are adjacent and make a box, and all its lanes look up each box.
+#pragma once
+
+#include "attention/key_ring.cuh"
+#include "attention/kv_cache.cuh"
+#include "ptx/wgmma.cuh"
+
+using Chunk = Vector<u32, 4>;
+
+constexpr int kTurnKeys = 32, kKeyTurns = ceil_div(kTileKeys, kTurnKeys);
+constexpr int kChunkChannels = 16 / sizeof(CacheElement), kPieceChannels = 4 * kChunkChannels;
+static_assert(kKeyTurns <= 4);
+
+constexpr int kBoxTurns = kLandsBoxes ? kBoxKeys / 8 : 1, kWarpBoxes = kKeyTurns / kBoxTurns;
+
+template <int kChannels>
+constexpr int kRowPieces = ceil_div(kChannels, kPieceChannels);
+
+// Two neighbouring quads share a pass of shared memory. Rows r and r ^ 5 keep them on different banks, both where they
+// read a swizzled box and where they write a stage.
+DEVICE int row_in_first_turn() {
+  const int quad = threadIdx.x / 4 % kTurnKeys;
+  return kLandsBoxes ? quad / 8 * kBoxKeys + (quad % 8 / 2 ^ quad % 2 * 5) : quad;
+}
+
+DEVICE int rows_to_turn(int turn) { return turn / kBoxTurns * kBoxTurns * kTurnKeys + turn % kBoxTurns * 8; }
+DEVICE int channel_in_piece() { return lane_index() % 4 * kChunkChannels; }
+
+DEVICE int row_to_look_up() {
+  if constexpr (kLandsBoxes) return warp_index() % 4 * kBoxKeys;
+  return min(lane_index() % 4 * kTurnKeys + row_in_first_turn(), kTileKeys - 1);
+}
+
+// Whether a step has this lane's chunk.
+template <int kChannels>
+DEVICE bool has_chunk(int warp, int turn, int piece) {
+  return ((turn + 1) * kTurnKeys <= kTileKeys || turn * kTurnKeys + 8 * warp < kTileKeys) &&
+         ((piece + 1) * kPieceChannels <= kChannels || piece * kPieceChannels + channel_in_piece() < kChannels);
+}
+
+// Where a step of fp8 waits to be widened: the pieces of K, and then those of V. Single rows lie by thread, and boxes
+// as a swizzled tile, whose slabs have two pieces.
+struct alignas(1024) Landing {
+  Chunk chunks[kRowPieces<kHeadSize> + kRowPieces<kValueSize>][4 * kTileKeys];
+  RingBarriers<1> arrivals[4 * kLoaders];  // of each warp's boxes
+
+  DEVICE void initialize() {
+    for (RingBarriers<1>& barriers : arrivals) barriers.initialize(1, 1);
+  }
+
+  DEVICE u32 own_address() {
+    auto& boxes = reinterpret_cast<SwizzledTile<CacheElement, kTileKeys, kHeadSize>&>(chunks);
+    if constexpr (kLandsBoxes) return shared_address(boxes.at(row_in_first_turn(), channel_in_piece()));
+    return shared_address(chunks) + threadIdx.x % 128 * sizeof(Chunk);
+  }
+};
+
+// What a thread has for itself in every step. Unless these pass through a shuffle, ptxas works them out anew each time.
+struct OwnPlaces {
+  u32 row;      // to look up
+  u32 landing;  // the address of its first chunk in the landing
+  u32 stage;    // the place of that chunk in any stage, in bytes from its start
+
+  DEVICE OwnPlaces(Landing& landing, SwizzledTile<Factor, kTileKeys, kHeadSize>& any)
+      : row(kept(row_to_look_up())),
+        landing(kept(landing.own_address())),
+        stage(kept(shared_address(any.at(row_in_first_turn(), channel_in_piece())) - shared_address(&any))) {}
+
+  // Call it for each tile, or all that follows from them takes registers too.
+  DEVICE void renew() { pin(row), pin(landing), pin(stage); }
+
+  static DEVICE u32 kept(u32 value) { return __shfl_sync(kAllLanes, value, lane_index()); }
+};
+
+// What the feeds of one warp share.
+struct LoadingWarp {
+  const Attention& call;
+  int index;  // in its warpgroup
+  Landing& landing;
+  Ring<1> arrivals;
+  OwnPlaces own;
+};
+
+// K or V, with the means to reach its rows and its boxes.
+struct CacheAccess {
+  const Tensor& tensor;
+  const RowSteps& steps;
+  const RowMap& map;
+};
