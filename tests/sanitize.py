@@ -73,7 +73,7 @@ CACHES = [
     CacheCase(variants.PAGED, (40,), (300,), kv_heads=1, group=1, page_size=3),
     CacheCase(variants.FP8_CACHE, (40,), (300,), kv_heads=1, group=1),
     CacheCase(variants.FP8_CACHE, (40,), (300,), kv_heads=1, group=1, page_size=3),
-    CacheCase(variants.FP8_CACHE, (40,), (300,), kv_heads=1, group=1),
+    CacheCase(variants.variant("float16", 256, "causal paged fp8"), (40,), (300,), kv_heads=1, group=1, page_size=3),
     CacheCase(variants.variant("float16", 64, "causal paged fp8"), (40,), (700,), kv_heads=1, group=1),
     CacheCase(variants.ALL_PAGED, (1, 3), (150, 20), kv_heads=1, page_size=7),
     CacheCase(variants.ALL_SPLIT, (1, 3, 1), (150, 20, 400), kv_heads=4, group=2, page_size=7),

@@ -149,9 +149,9 @@ def test_every_hopper_tiling_has_its_stages():
             assert tiling.outbox_columns in (0, 64, 128), (head_size, value_size, tiling)
 
 
-def test_a_ring_of_rows_that_keys_and_values_share_has_three_stages():
+def test_a_ring_of_rows_that_keys_and_values_share_has_four_stages():
     sizes = range(16, 257, 16)
     for head_size, value_size, is_quantized in itertools.product(sizes, sizes, [False, True]):
-        (tiling,) = hopper_tiling.forward(head_size, value_size, Features(is_quantized=is_quantized), loads_rows=True)
+        (tiling,) = hopper_tiling.forward(head_size, value_size, Features(is_quantized=is_quantized), page_size=1)
         assert tiling.outbox_columns in (0, 64, 128), (head_size, value_size, tiling)
-        assert tiling.loaders == 2 or tiling.stages >= 3, (head_size, value_size, tiling)
+        assert tiling.loaders == 2 or tiling.stages == 4, (head_size, value_size, tiling)

@@ -79,11 +79,15 @@ def test_long_prompt_chunks_on_fp8_rows_of_other_widths(backend, variant):
 
 
 @pytest.mark.parametrize(
-    "variant", [variant("bfloat16", size, "causal paged packed window fp8") for size in (128, 256)]
+    "variant",
+    [
+        variant("bfloat16", size, f"causal paged packed window fp8 {more}")
+        for size, more in [(128, ""), (128, "softcap"), (256, "")]
+    ],
 )
 @pytest.mark.parametrize("page_size", [8, 48, 64])
 def test_long_prompt_chunks_on_fp8_boxes_of_each_height(backend, variant, page_size):
-    """Boxes straddle the window's edge and the sequences' ends, beyond which all is NaN."""
+    """Boxes straddle the window's edge and the sequences' ends. Slots past the ends and earlier pages hold NaN."""
     case = CacheCase(variant, (150, 40), (533, 41), kv_heads=2, group=1, page_size=page_size, layout="bhsd")
     for seed in range(3):
         check_case(backend, case.but(seed=seed))

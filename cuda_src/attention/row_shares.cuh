@@ -16,6 +16,7 @@ constexpr int kChunkChannels = 16 / sizeof(CacheElement), kPieceChannels = 4 * k
 static_assert(kKeyTurns <= 4);
 
 constexpr int kBoxTurns = kLandsBoxes ? kBoxKeys / 8 : 1, kWarpBoxes = kKeyTurns / kBoxTurns;
+static_assert(!kLandsBoxes || kLoaders == 2);
 
 template <int kChannels>
 constexpr int kRowPieces = ceil_div(kChannels, kPieceChannels);
@@ -27,7 +28,9 @@ DEVICE int row_in_first_turn() {
   return kLandsBoxes ? quad / 8 * kBoxKeys + (quad % 8 / 2 ^ quad % 2 * 5) : quad;
 }
 
+// From there to its row in a later turn. A warp works through one box before it skips those of the other three.
 DEVICE int rows_to_turn(int turn) { return turn / kBoxTurns * kBoxTurns * kTurnKeys + turn % kBoxTurns * 8; }
+
 DEVICE int channel_in_piece() { return lane_index() % 4 * kChunkChannels; }
 
 DEVICE int row_to_look_up() {
@@ -46,7 +49,7 @@ DEVICE bool has_chunk(int warp, int turn, int piece) {
 // as a swizzled tile, whose slabs have two pieces.
 struct alignas(1024) Landing {
   Chunk chunks[kRowPieces<kHeadSize> + kRowPieces<kValueSize>][4 * kTileKeys];
-  RingBarriers<1> arrivals[4 * kLoaders];  // of each warp's boxes
+  RingBarriers<1> arrivals[8];  // of each warp's boxes: V's warps, and then K's
 
   DEVICE void initialize() {
     for (RingBarriers<1>& barriers : arrivals) barriers.initialize(1, 1);

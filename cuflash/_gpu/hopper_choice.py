@@ -12,7 +12,8 @@ from cuflash._problem import Problem
 # The time for one key with so many warpgroups at work, which fill each other's waits.
 _KEY_TIMES = {1: 1.5, 2: 2.0, 3: 2.92, 4: 3.2}
 _SMALL_HEAD_KEY_TIMES = _KEY_TIMES | {3: 2.65}  # Shorter products leave more waits to fill.
-_IN_STEP_KEY_TIMES = _KEY_TIMES | {3: 3.04}  # Tiles that read the same keys at once leave L2 bandwidth to spare.
+# Where tiles read the same keys at once, L2 has bandwidth to spare, and a tall tile gains nothing by loading less.
+_IN_STEP_KEY_TIMES = _KEY_TIMES | {3: 3.04}
 _TILE_KEYS = 128  # starting and ending a tile take about as long as these
 _SAMPLED_TILES = 8
 _FEW_KEYS = 7  # for each multiprocessor: near where the two ways of the backward pass tie on an H100
@@ -55,7 +56,8 @@ def _duration(builder: Builder, tiling: Forward) -> float:
         waves = math.ceil(waves)
     # Some multiprocessor gets as many tiles as there are waves, and none shorter than the first of the last wave.
     rounds = 1 if problem.packed else math.ceil(waves)
-    return max(waves * sum(times) / count, times[0], rounds * times[int((rounds - 1) / max(waves, 1) * count)])
+    first_of_last_wave = times[int((rounds - 1) / max(waves, 1) * count)]
+    return max(waves * sum(times) / count, times[0], rounds * first_of_last_wave)
 
 
 def _key_times(problem: Problem) -> dict[int, float]:

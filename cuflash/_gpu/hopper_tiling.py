@@ -59,7 +59,10 @@ def forward(
     landing_bytes = key_bytes // 2 * features.is_quantized  # of a key that waits to be widened
     fills_slabs = _row_bytes(head_size) % 256 == _row_bytes(value_size) % 256 == 0  # also as fp8
     may_land_boxes = features.is_quantized and page_size % 8 == 0 and fills_slabs
-    finds_more = packed or features.has_window_left or features.page_number == "i64"  # at a cost in registers
+    # Each of these takes the loading warps a few registers.
+    is_irregular = (
+        packed or features.has_window_left or features.page_number == "i64" or (head_size | value_size) % 64 > 0
+    )
     # For each key, a thread holds half a register of scores, a quarter of weights, and the bias loaded ahead.
     per_key = 3 / 4 + features.has_bias * ITEM_BYTES[features.bias_element] / 8
 
@@ -79,11 +82,13 @@ def forward(
         if not options and not is_tall and size <= 128:  # Larger products hide a whole softmax of the other warpgroup.
             early = 96 if queries == 64 else 32 if loaders == 2 else 48
         if not options and features.is_quantized:  # Widening leaves shared memory no bandwidth to spare.
-            taken = 28 + 4 * features.has_window_left + value_size // 2 + keys * per_key + early * 3 / 8
-            held = min(head_size, int(consumer_registers - taken) // 4 * 16)
+            fixed = 28 + 4 * features.has_window_left  # for addresses, the mask and the softmax's state
+            taken = fixed + value_size // 2 + (keys + early / 2) * per_key
+            held = min(head_size, max(int(consumer_registers - taken), 0) // 4 * 16)
 
         lands_boxes = may_land_boxes and not is_tall and keys % 32 == 0
-        chunks = (loader_registers - 32) // 8 + 1 + lands_boxes * (2 - finds_more)  # as the registers allow
+        # A loading warp with 32 registers has room for one chunk. Boxes leave it more, since no lane has an address.
+        chunks = 1 + (loader_registers - 32) // 8 + lands_boxes * (1 if is_irregular else 2)
         loading = loaders, lands_boxes, chunks * features.is_quantized
         return Forward(queries, keys, *shares, loader_registers, consumer_registers, *loading, held, early)
 
