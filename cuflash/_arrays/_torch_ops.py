@@ -18,7 +18,7 @@ from cuflash._arrays._torch_memory import run
 from cuflash._problem import ArraySpec
 from cuflash._settings import Settings, show
 from cuflash._validate import label, validate
-from cuflash._validate.common import CACHES
+from cuflash._validate.common import CACHES, check_cache_rank
 from cuflash._values import SMALL_OPTIONS
 
 _ARGUMENTS = (
@@ -40,6 +40,8 @@ def call(arrays: Arrays, settings: Settings) -> Arrays:
         from cuflash._arrays._torch_views import pinned
 
         caches = {name: tensors.pop(name) for name in CACHES}
+        for name, cache in caches.items():
+            check_cache_rank(name, tuple(cache.shape))  # the operator would take a fifth axis for `pinned`'s
         torch.ops.cuflash.append.default(*map(pinned, caches.values()), *_flatten(tensors, settings))
         return caches
     out = tensors.pop("out", None)

@@ -14,6 +14,7 @@ from cuflash._validate.common import (
     Validated,
     canonical_option,
     canonical_tensor,
+    check_cache_rank,
     check_dtypes,
     check_head_size,
     check_offsets,
@@ -115,10 +116,7 @@ def _check_dtypes(given: Specs, tensors: tuple[str, ...]) -> None:
 
 def _check_ranks(given: Specs, tensors: tuple[str, ...], offsets: str) -> None:
     for name in CACHES:
-        if len(given[name].shape) != 4:
-            raise ValueError(
-                f"{name} must have 4 axes: (B, capacity, Hkv, D), or paged (pages, page_size, Hkv, D); {_shapes(given)}"
-            )
+        check_cache_rank(name, given[name].shape)
     for name in tensors:
         rank = len(given[name].shape)
         if offsets in given and rank != 3:

@@ -82,6 +82,13 @@ def check_head_size(name: str, spec: ArraySpec) -> None:
         raise ValueError(f"{label(name)}'s head size must be from 1 to {MAX_HEAD_SIZE}, got {spec.shape[-1]}")
 
 
+def check_cache_rank(name: str, shape: Shape) -> None:
+    if len(shape) != 4:
+        raise ValueError(
+            f"{name} must have 4 axes: (B, capacity, Hkv, D), or paged (pages, page_size, Hkv, D); got {shape}"
+        )
+
+
 def check_offsets(name: str, spec: ArraySpec) -> None:
     if len(spec.shape) != 1 or spec.shape == (0,):
         raise ValueError(f"{name} must have shape (n + 1,) for n sequences, got {spec.shape}")

@@ -287,6 +287,27 @@ def test_append_to_a_slice_of_an_input_that_is_itself_a_view(backend, dynamic):
         torch.testing.assert_close(found, expected, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["k_cache", "v_cache"])
+@pytest.mark.parametrize(
+    "trace",
+    [
+        functools.partial(torch.compile, backend="aot_eager"),
+        functools.partial(torch.compile, backend="aot_eager", dynamic=True),
+        make_fx,
+    ],
+    ids=["compile", "dynamic", "make_fx"],
+)
+def test_append_refuses_a_cache_with_a_fifth_axis_of_one(trace, name):
+    def step(k_cache, v_cache, k):
+        cuflash.append(k_cache, v_cache, k, k, 0)
+
+    caches = {"k_cache": torch.zeros(3, 6, 2, 8), "v_cache": torch.zeros(3, 6, 2, 8)}
+    caches[name] = torch.zeros(1, 3, 6, 2, 8)
+    with pytest.raises(ValueError, match=f"{name} must have 4 axes"):
+        trace(step)(*caches.values(), torch.ones(3, 1, 2, 8))
+    assert not any(cache.any() for cache in caches.values())
+
+
 def test_importing_the_stand_in_registers_the_operators_and_loads_no_compiler():
     code = "import sys, torch, cuflash.compat.torch; print(torch.ops.cuflash.decode, 'torch._dynamo' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "cuflash.decode False\n"
