@@ -52,7 +52,7 @@ FORWARD = [
     (ValueError, "scale must be finite", {"scale": 10**400}),
     (ValueError, "scale must be finite", {"scale": Fraction(10**400, 3)}),
     (TypeError, "causal must be True or False, got an int with too many digits", {"causal": 10**5000}),
-    (TypeError, "window's left side must be an int or None", {"window": (np.timedelta64(1), 0)}),
+    (TypeError, "window's left side must be an int or None", {"window": (np.timedelta64(1, "ns"), 0)}),
     (ValueError, "softcap must be above 0, or None for no cap, got 0.0", {"softcap": 0.0}),
     (ValueError, "dropout must be at least 0 and below 1, got 1", {"dropout": 1, "seed": 0}),
     (ValueError, "dropout=0.1 needs a seed", {"dropout": 0.1}),

@@ -21,7 +21,7 @@ SCALARS = [
     *(None, True, False, 0, 1, -1, 2, 7, 2**31, -(2**31), 2**63 - 1, 2**63, -(2**63), 2**64, 10**400, -(10**5000)),
     *(0.0, -0.0, 0.5, 1.0, 1e-45, 5e-324, 1e-30, 3e38, -3e38, 1e308, np.inf, -np.inf, np.nan, 1 - 2**-53, 1j),
     *(np.True_, np.int8(-3), np.uint64(2**64 - 1), np.float16(0.5), np.longdouble(2), ml_dtypes.bfloat16(0.5)),
-    *(np.timedelta64(1), np.datetime64(1, "s"), fractions.Fraction(10**400, 3), decimal.Decimal(1)),
+    *(np.timedelta64(1, "ns"), np.datetime64(1, "s"), fractions.Fraction(10**400, 3), decimal.Decimal(1)),
     *("", "bhsd", "cpu", "hopper", "portable", b"bshd", {}, {1: 2}, {3}, range(2), slice(2), ..., object(), len, int),
 ]
 DTYPES = [*"?bBhiIqQefdgDO", "U1", "S2", "V0", "V3", "m8", ">f4", ">i8", "f4,f4"]
