@@ -2,8 +2,8 @@
 //
 // Weights are 2^(to_exponent * (score - anchor)). Any anchor gives the same quotient in the end, so it is the row's
 // maximum only roughly: it moves when weights grow too large. Most tiles then need no maximum across lanes, and no
-// rescaling of the output. `survey` tells that from the scores, which may exceed the anchor by `headroom`, for weights
-// of 2^8. `venture` tells it from the sum of the weights, which is needed anyway.
+// rescaling of the output. `survey` tells that from the largest score, and allows weights up to 2^8. `venture` tells it
+// from the sum of the weights, which is needed anyway.
 #pragma once
 
 #include "attention/arrays.cuh"
@@ -26,13 +26,10 @@ class Softmax {
     }
   };
 
-  DEVICE explicit Softmax(const Attention& call)
-      : to_exponent_{factors(call).to_exponent, factors(call).to_exponent},
-        headroom_(factors(call).headroom),
-        far_(factors(call).far) {}
+  DEVICE explicit Softmax(const Attention& call) : to_exponent_{factors(call).to_exponent, factors(call).to_exponent} {}
 
-  // Takes on factors that the scores lack, which are not negative. Only the first tile may then be surveyed. The
-  // addition keeps a hidden score's exponent from being NaN.
+  // Takes on factors that the scores lack, which are not negative. The addition keeps a hidden score's exponent from
+  // being NaN.
   DEVICE void absorb(const Real (&scales)[2]) {
     UNROLL
     for (int half = 0; half < 2; ++half) to_exponent_[half] = to_exponent_[half] * scales[half] + 1e-30f;
@@ -42,9 +39,12 @@ class Softmax {
   // added.
   template <bool kFirst, int kColumns>
   DEVICE void survey(Fragment<kColumns>& scores) {
+    auto outgrows = [&](Real top, int half) {
+      return exponent_of(top - subtracted(anchor_[half], half), half) > kLargestExponent;
+    };
     moved_ = false;
     if (kFirst || __any_sync(kAllLanes, !(clearly_fits(scores, 0) & clearly_fits(scores, 1))))
-      move_anchors(scores, {headroom_, headroom_});
+      move_anchors(scores, outgrows);
   }
 
   // Turns surveyed scores into weights.
@@ -75,8 +75,8 @@ class Softmax {
     auto fits = [&](int half) { return sums[half] <= limit_[half]; };
     attempt(true);
     if (__builtin_expect(!__all_sync(kAllLanes, fits(0) & fits(1)), false)) {
-      auto headroom = [&](int half) { return quad_max(Real(!fits(half))) ? 0 : infinity(); };
-      move_anchors(scores, {headroom(0), headroom(1)});
+      const Real is_over[2] = {quad_max(!fits(0)), quad_max(!fits(1))};
+      move_anchors(scores, [&](Real top, int half) { return is_over[half] && top > anchor_[half]; });
       weighted_sum.scale_rows(correction_);
       attempt(false);
     }
@@ -93,28 +93,26 @@ class Softmax {
   }
 
  private:
-  static constexpr Real kLargestSum = 1024;
-  static constexpr Real kFar = 4096;  // in the exponent; `far_` is the same in scores that lack no factor
+  static constexpr Real kLargestExponent = 8, kLargestSum = 1024;
+  static constexpr Real kFar = 4096;  // in the exponent
 
-  DEVICE Real weight_of(Real score, int half) const {
-    return fast_exp2(multiply_add(score, to_exponent_[half], -shift_[half]));
-  }
+  DEVICE Real exponent_of(Real score, int half) const { return multiply_add(score, to_exponent_[half], -shift_[half]); }
+  DEVICE Real weight_of(Real score, int half) const { return fast_exp2(exponent_of(score, half)); }
 
-  // Against a limit that is not negative, floats compare as their bits do, and Hopper takes the largest of three
-  // integers in one instruction. Other limits, and far ones, are left to `move_anchors`.
+  // From zero up, floats compare as their bits do, and Hopper takes the largest of three integers in one instruction.
+  // Rows in which zero does not fit, and far ones, are left to `move_anchors`.
   template <int kColumns>
   DEVICE bool clearly_fits(const Fragment<kColumns>& scores, int half) const {
     if constexpr (!kSame<Real, float>) return false;
-    const int limit = __float_as_int(anchor_[half] + headroom_);
-    int top = __float_as_int(scores(half, 0));
+    int top = 0;
     UNROLL
-    for (int slot = 1; slot < kColumns / 4; ++slot) top = max(top, __float_as_int(scores(half, slot)));
-    return (top <= limit) & (u32(limit) < __float_as_uint(far_));
+    for (int slot = 0; slot < kColumns / 4; ++slot) top = max(top, __float_as_int(scores(half, slot)));
+    return (exponent_of(__uint_as_float(top), half) <= kLargestExponent) & !is_far(anchor_[half], half);
   }
 
-  // Each row decides for itself, so that its bits do not depend on its neighbours.
-  template <int kColumns>
-  DEVICE void move_anchors(Fragment<kColumns>& scores, const Real (&headrooms)[2]) {
+  // Each row decides for itself, by `outgrows(top, half)`, so that its bits do not depend on its neighbours.
+  template <int kColumns, class Outgrows>
+  DEVICE void move_anchors(Fragment<kColumns>& scores, Outgrows outgrows) {
     bool moved = false;
     Real bases[2];
     UNROLL
@@ -123,7 +121,7 @@ class Softmax {
       UNROLL
       for (int slot = 1; slot < kColumns / 4; ++slot) top = larger(top, scores(half, slot));
       top = quad_max(top);
-      const bool moves = top > anchor_[half] + headrooms[half];
+      const bool moves = outgrows(top, half);
       const Real anchor = moves ? top : anchor_[half], shift = is_far(anchor, half) ? 0 : anchor * to_exponent_[half];
       const Real change = multiply_add(subtracted(anchor_[half], half) - subtracted(anchor, half), to_exponent_[half],
                                        shift_[half] - shift);
@@ -145,7 +143,7 @@ class Softmax {
   DEVICE bool is_far(Real anchor, int half) const { return magnitude(anchor * to_exponent_[half]) >= kFar; }
   DEVICE Real subtracted(Real anchor, int half) const { return is_far(anchor, half) ? anchor : 0; }
 
-  Real to_exponent_[2], headroom_, far_;
+  Real to_exponent_[2];
   Real anchor_[2] = {-infinity(), -infinity()};
   Real shift_[2] = {0, 0};
   Real sum_[2] = {0, 0};      // of this lane's weights

@@ -46,7 +46,7 @@ class Features(NamedTuple):
             bias_element=bias.dtype if bias else "float32",
             has_alibi=has_alibi,
             has_softcap=problem.softcap is not None,
-            # The softmax divides by its factor, and takes it that a larger score has a larger weight.
+            # The softmax needs a factor well within float32, and takes it that a larger score has a larger weight.
             scales_first=bias is not None or has_alibi or not 1e-20 < (problem.softcap or problem.scale) < 1e20,
             has_dropout=problem.dropout > 0,
             is_cached=isinstance(problem, Decode),
@@ -70,13 +70,10 @@ def shape_constants(problem: Problem) -> dict[str, Constant]:
 def factors(problem: Problem, features: Features) -> dict[str, float]:
     """See attention/score.cuh and attention/softmax.cuh."""
     outer = problem.softcap or problem.scale
-    to_exponent = _LOG2_E * (1 if features.scales_first else outer)
     return {
         "scale": problem.scale,
         "inside_cap": problem.scale / (problem.softcap or 1),
         "before_adding": outer,
-        "to_exponent": to_exponent,
-        "headroom": 8 / to_exponent,
-        "far": 4096 / to_exponent,  # `kFar` of attention/softmax.cuh, as a score
+        "to_exponent": _LOG2_E * (1 if features.scales_first else outer),
         "keep_scale": _dropout.keep_scale(problem.dropout) if features.has_dropout else 1,
     }
