@@ -124,10 +124,16 @@ def test_long_queries_over_pages(head_size, page_size, given):
 
 
 @pytest.mark.parametrize("page_size", [1, 16])
-def test_long_queries_over_fp8_pages_with_wide_numbers(page_size):
-    problem = offline.decode_problem(128, tokens=300, page_size=page_size, given=("k_scale",))
+@pytest.mark.parametrize("head_size", [128, 256])
+def test_long_queries_over_fp8_pages_with_wide_numbers(head_size, page_size):
+    problem = offline.decode_problem(head_size, tokens=300, page_size=page_size, given=("k_scale",))
     table = problem.arrays["block_table"]._replace(dtype="int64")
     assert_clean(dataclasses.replace(problem, arrays={**problem.arrays, "block_table": table}))
+
+
+@pytest.mark.parametrize("head_size", [128, 256])
+def test_long_queries_over_fp8_pages_with_a_softcap_and_a_window(head_size):
+    assert_clean(offline.decode_problem(head_size, tokens=300, given=("k_scale",), softcap=30.0, window=(100, 0)))
 
 
 def test_a_spill_and_a_serialised_product_are_noticed(monkeypatch):

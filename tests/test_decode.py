@@ -16,6 +16,7 @@ from support.variants import (
     CACHE_POOL,
     DENSE_CACHE,
     FP8_CACHE,
+    LARGE_FP8,
     MIXED,
     PAGED,
     SLIDING,
@@ -53,7 +54,7 @@ def test_long_prompt_chunks_on_small_pages(backend, variant, page_size):
     check_case(backend, CacheCase(variant, (200, 200), (200, 333), kv_heads=2, group=2, page_size=page_size, seed=2))
 
 
-@pytest.mark.parametrize("variant", [FP8_CACHE, variant("float16", (48, 64), "causal paged fp8")])
+@pytest.mark.parametrize("variant", [FP8_CACHE, LARGE_FP8, variant("float16", (48, 64), "causal paged fp8")])
 @pytest.mark.parametrize("page_size", [3, 16])
 def test_long_prompt_chunks_on_fp8_pages_with_any_scales(backend, variant, page_size):
     """The softmax takes on each row's power of two and the keys' scale, whatever their size and sign."""
@@ -69,7 +70,7 @@ def test_long_prompt_chunks_on_fp8_pages_with_any_scales(backend, variant, page_
     "variant",
     [
         variant("float16", sizes, options)
-        for sizes in [(208, 80), (80, 208), (32, 32), (256, 256)]
+        for sizes in [(208, 80), (80, 208), (32, 32), (224, 208), (256, 256)]
         for options in ("causal fp8", "causal paged fp8")
     ],
 )
@@ -82,7 +83,7 @@ def test_long_prompt_chunks_on_fp8_rows_of_other_widths(backend, variant):
     "variant",
     [
         variant("bfloat16", size, f"causal paged packed window fp8 {more}")
-        for size, more in [(128, ""), (128, "softcap"), (256, "")]
+        for size, more in [(128, ""), (128, "softcap"), (256, ""), (256, "softcap")]
     ],
 )
 @pytest.mark.parametrize("page_size", [8, 48, 64])

@@ -8,9 +8,9 @@ import pytest
 from support.accuracy import assert_same_bits, check
 from support.backends import Direct, available
 from support.cache_cases import CacheCase
-from support.cache_truth import check_decode
+from support.cache_truth import FP8, check_decode
 from support.dry_run import DryRun
-from support.variants import CAUSAL, FULL, MIXED, PAGED
+from support.variants import CAUSAL, FP8_CACHE, FULL, LARGE_FP8, MIXED, PAGED
 
 import cuflash
 from cuflash._gpu import decode_tiling, hopper_choice, params
@@ -64,6 +64,32 @@ def test_scores_that_outgrow_their_anchor_change_no_other_row(tiled, variant):
     q[:, ::3, :, 0] = np.geomspace(4, 30_000, 24)[:, None]
     found = check(tiled, q, k, v, normal=False)
     assert_same_bits({"out": found["out"][:, 1::3]}, {"out": calm["out"][:, 1::3]})
+
+
+@on_hopper
+@pytest.mark.parametrize("variant", [FP8_CACHE, LARGE_FP8])
+def test_scores_over_fp8_that_outgrow_their_anchor_change_no_other_row(backend, variant):
+    """Each row has a factor of its own. Every third one's scores rise, from above zero or from far below it."""
+    q, k, v, _ = variant.inputs(70, 700, heads=(1, 1))
+    v = v.astype(FP8).view(np.uint8)
+    options = {"block_table": np.array([[0]]), "k_scale": 0.5, "v_scale": 1.0}
+    for lowest in (0, -16):
+        q[..., 0], k[..., 0] = 0, np.linspace(lowest + 16, lowest, 700)[:, None]
+        arrays = k.astype(FP8).view(np.uint8), v, np.array([700])
+        calm = check_decode(backend, q, *arrays, **options)
+        q[:, ::3, :, 0] = np.geomspace(4, 30_000, 24)[:, None]
+        found = check_decode(backend, q, *arrays, normal=False, **options)
+        assert_same_bits({"out": found["out"][:, 1::3]}, {"out": calm["out"][:, 1::3]})
+
+
+@on_hopper
+@pytest.mark.parametrize("variant", [PAGED, FP8_CACHE, LARGE_FP8])
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_a_block_takes_many_tiles_of_few_steps(backend, variant, page_size):
+    """The warps that find tiles, load Q and load rows get as far apart as they can. One sequence has no keys."""
+    case = CacheCase(variant, (40,) * 4, (40, 0, 200, 70), kv_heads=2, group=2, page_size=page_size, stray_pages=True)
+    *arrays, options = case.decode()
+    check_decode(backend, *arrays, **options)
 
 
 @on_hopper

@@ -28,9 +28,9 @@ class ForwardStrip : public Scoring<false> {
   }
 
   // The two parts of `weigh`. The first has all its branches, and `rescale` may follow it at once.
-  template <bool kFirst = false, int kColumns, class Where>
-  DEVICE void survey(Fragment<kColumns>& scores, const Where& step) {
-    score(scores, look_up<kColumns>(step));
+  template <bool kFirst = false, int kColumns, class Where, class... Common>
+  DEVICE void survey(Fragment<kColumns>& scores, const Where& step, Common... common) {
+    score(scores, look_up<kColumns>(step), common...);
     softmax_.survey<kFirst>(scores);
   }
 

@@ -31,7 +31,7 @@ DEVICE void widen_step(SwizzledTile<Factor, kTileKeys, kChannels>& stage, const 
   }
 }
 
-// Single rows land a step early. Each thread widens its own, and then asks for those of the next step.
+// Single rows land a step early. Each thread widens its own, and only then may ask for those of the next step.
 template <int kChannels, int kFirstPiece>
 class Fp8RowFeed : public RowSource<kChannels> {
   using RowSource<kChannels>::warp_;
@@ -51,7 +51,6 @@ class Fp8RowFeed : public RowSource<kChannels> {
   DEVICE void fill(int stage) const {
     cp_async_wait<kLater>();
     widen_step(stages_[stage], warp_, [&](int turn, int piece) { return landed(warp_.own.landing, turn, piece); });
-    ask();
   }
 
  private:

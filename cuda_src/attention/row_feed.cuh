@@ -28,15 +28,18 @@ using Fp8Feed = Either<kLandsBoxes, Fp8BoxFeed<kChannels, kFirstPiece>, Fp8RowFe
 template <int kChannels, int kFirstPiece>
 using RowFeed = Either<kIsQuantized, Fp8Feed<kChannels, kFirstPiece>, CopyingFeed<kChannels>>;
 
-// Fills one ring with the steps of a tile. Where K and V share it, there are two feeds.
+// The fence that publishes a stage waits for fresh copies. Small heads have no time for that, so V's start after it.
+constexpr bool kAsksLate = kHeadSize <= 64 && kValueSize <= 64;
+
+// Fills one ring with the steps of a tile. Where K and V share it, V's feed is the `second`.
 // The ring of K `tells` of missing pages.
-template <class... Feeds>
-DEVICE void feed_rows(RowFinder finder, Ring<kStages>& ring, KeyBarriers& barriers, bool tells, int warp,
-                      Feeds... feeds) {
-  (feeds.aim_at_head(finder.head()), ...);
+template <class First, class... Second>
+DEVICE void feed_rows(RowFinder finder, Ring<kStages>& ring, KeyBarriers& barriers, bool tells, int warp, First first,
+                      Second... second) {
+  first.aim_at_head(finder.head()), (second.aim_at_head(finder.head()), ...);
   auto aim_at_next = [&] {
     const bool lacks_page = finder.lacks_page();
-    (feeds.aim_at(finder), ...);
+    first.aim_at(finder), (second.aim_at(finder), ...);
     finder.advance();
     return lacks_page;
   };
@@ -53,23 +56,39 @@ DEVICE void feed_rows(RowFinder finder, Ring<kStages>& ring, KeyBarriers& barrie
 
   if constexpr (kIsQuantized && !kLandsBoxes) {
     bool lacks_page = aim_at_next();
-    (feeds.ask(), ...);
+    first.ask(), (second.ask(), ...);
     NO_UNROLL
-    for (bool more = true; more; publish()) {
+    for (bool more = true; more;) {
       more = finder.more();
       // The wait for the stage is the best time to aim, if registers can keep the offsets while the warp widens.
       const bool lacked_page = lacks_page;
       if constexpr (kLoaderRegisters > 32) lacks_page = aim_at_next();
       take_stage(lacked_page);
       if constexpr (kLoaderRegisters <= 32) lacks_page = aim_at_next();
-      (feeds.template fill<sizeof...(feeds) - 1>(ring.stage()), ...);
+      first.template fill<sizeof...(second)>(ring.stage());
+      first.ask();
+      (second.template fill<1>(ring.stage()), ...);
+      if constexpr (!kAsksLate) (second.ask(), ...);
+      publish();
+      if constexpr (kAsksLate) (second.ask(), ...);
     }
     cp_async_wait<0>();  // for the zeros of the step past the last
+  } else if constexpr (sizeof...(second) > 0) {
+    // A deep ring leaves no wait for a stage, so the warp aims while its copies travel.
+    bool lacks_page = aim_at_next();
+    NO_UNROLL
+    for (bool more = true; more; publish()) {
+      more = finder.more();
+      take_stage(lacks_page);
+      first.fill(ring.stage()), (second.fill(ring.stage()), ...);
+      lacks_page = aim_at_next();
+      cp_async_wait<0>();
+    }
   } else {
     NO_UNROLL
     for (; finder.more(); publish()) {
       take_stage(aim_at_next());
-      (feeds.fill(ring.stage()), ...);
+      first.fill(ring.stage());
       if constexpr (!kLandsBoxes) cp_async_wait<0>();
     }
   }

@@ -1,10 +1,10 @@
 // The forward pass on Hopper: one persistent block per SM, wgmma for the products and TMA for the loads.
 //
 // Warps. The first finds the tiles, mails them to all others and loads Q. The next two load K and V through the copy
-// engine. Where a cache is fp8 or must go row by row, the whole first warpgroup loads V, and K too unless a second one
-// does. Each further warpgroup owns 64 queries of the tile. They take turns on the tensor cores: in its turn, a
-// warpgroup multiplies Q with one key tile and the weights of the one before with V, and then it computes the new
-// weights.
+// engine. Where a cache is fp8 or must go row by row, the whole first warpgroup loads V. It loads K and finds the tiles
+// too, unless a second one does. Each further warpgroup owns 64 queries of the tile. They take turns on the tensor
+// cores: in its turn, a warpgroup multiplies Q with one key tile and the weights of the one before with V, and then it
+// computes the new weights.
 //
 // Shared memory. A ring each for Q, K and V. An outbox for each warp's output, if there is room. For an fp8 cache,
 // a place where one step's rows land.
@@ -30,6 +30,9 @@ constexpr bool kReleasesEarly = kQueryStages == 1 || kLoaders == 2 || kHasDropou
 // Converting Q takes too long for a turn.
 constexpr bool kPreparesEarly = kIsQuantized && kQueryStages > 1;
 
+// Scores over an fp8 cache lack a factor. The softmax can take it on, unless an option needs them whole.
+constexpr bool kScalesScores = kIsQuantized && kChangesScores;
+
 struct Shared {
   SwizzledTile<Factor, kTileQueries, kHeadSize> q[kQueryStages];
   KeyStages<kHeadSize> k;
@@ -44,24 +47,27 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 
 // Calls `posted(tile)` after each.
 template <class Posted>
-DEVICE void find_tiles_and_load_queries(const HopperParams& params, Shared& shared, Posted posted) {
-  Ring<kQueryStages> q(shared.q_barriers);
+DEVICE void find_tiles(const HopperParams& params, Shared& shared, Posted posted) {
   Mailbox(shared.mailbox).serve<false, kTileQueries>(params.call, [&](const Tile& tile) {
     if (kQueryStages == 1 && elect_one()) query_rows(tile).prefetch(shared.q[0], params.q, tile.first_row);
-    q.wait_until_free();
-    if (elect_one()) {
-      q.filled().arrive_and_expect(sizeof(shared.q[0]));
-      query_rows(tile).load(shared.q[q.stage()], params.q, tile.first_row, q.filled());
-    }
-    q.advance();
     posted(tile);
   });
+}
+
+DEVICE void load_queries(const HopperParams& params, Shared& shared, Ring<kQueryStages>& q, const Tile& tile) {
+  q.wait_until_free();
+  if (elect_one()) {
+    q.filled().arrive_and_expect(sizeof(shared.q[0]));
+    query_rows(tile).load(shared.q[q.stage()], params.q, tile.first_row, q.filled());
+  }
+  q.advance();
 }
 
 DEVICE void load_boxes(const HopperParams& params, Shared& shared, int warp) {
   const Mailbox mailbox(shared.mailbox);
   if (warp == 0) {
-    find_tiles_and_load_queries(params, shared, [](const Tile&) {});
+    Ring<kQueryStages> q(shared.q_barriers);
+    find_tiles(params, shared, [&](const Tile& tile) { load_queries(params, shared, q, tile); });
   } else if (warp == 1) {
     feed_boxes<kHeadSize>(params.call, mailbox, params.k, shared.k, shared.k_barriers, true);
   } else if (warp == 2) {
@@ -69,7 +75,7 @@ DEVICE void load_boxes(const HopperParams& params, Shared& shared, int warp) {
   }
 }
 
-// V is needed a step later than K, so its warpgroup can best spare the time in which the first warp finds a tile.
+// K is a step ahead of V, so its first warp can find the next tile sooner. V's has the time to wait for Q's stage.
 template <bool kKeys, bool kValues>
 DEVICE void load_rows(const HopperParams& params, Shared& shared, int warp) {
   const Attention& call = params.call;
@@ -87,10 +93,20 @@ DEVICE void load_rows(const HopperParams& params, Shared& shared, int warp) {
     if constexpr (!kValues) feed_rows(finder, ring, barriers, true, warp, k);
     if constexpr (kKeys && kValues) feed_rows(finder, ring, barriers, true, warp, k, v);
   };
-  if (kValues && warp == 0) {
-    find_tiles_and_load_queries(params, shared, [&](const Tile& tile) { load(tile), mailbox.ask_for_next(); });
+  if (kKeys && warp == 0) {
+    Ring<kQueryStages> q(shared.q_barriers);
+    find_tiles(params, shared, [&](const Tile& tile) {
+      if constexpr (kValues) load_queries(params, shared, q, tile);
+      load(tile);
+      mailbox.ask_for_next();
+    });
   } else {
-    while (mailbox.has_next()) load(mailbox.take());
+    while (mailbox.has_next()) {
+      Ring<kQueryStages> q(shared.q_barriers, mailbox.ring());
+      const Tile tile = mailbox.take();
+      if (!kKeys && warp == 0) load_queries(params, shared, q, tile);
+      load(tile);
+    }
   }
 }
 
@@ -198,8 +214,8 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
       release_inputs();
     }
 
-    if constexpr (kIsQuantized && kChangesScores) scores.scale_rows(query_scales);
-    if constexpr (kIsQuantized && !kChangesScores) strip.absorb(query_scales);
+    if constexpr (kScalesScores) scores.scale_rows(query_scales);
+    if constexpr (kIsQuantized && !kScalesScores) strip.absorb(query_scales);
     strip.weigh<true>(scores, first_step);
     RoundedFragment<kTileKeys> weights = rounded<Factor>(scores);
     Fragment<kValueSize> out = {};
@@ -209,8 +225,8 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
       start_adding_product(out, weights, columns_of(shared.v[v.stage()]));
     };
 
-    NO_UNROLL
-    while (walk.more()) {
+    // The softmax can start while the warpgroup's own product with V runs.
+    auto take_scores_first = [&] {
       auto found = strip.look_up<kTileKeys>(walk.next());
       k.wait_until_filled();
       turns.wait();
@@ -220,7 +236,7 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
       found.step.partial |= lacks_page();
       finish_products<1>(scores);
       if constexpr (kReleasesEarly) release_inputs();
-      if constexpr (kIsQuantized && kChangesScores) scores.scale_rows(query_scales);
+      if constexpr (kScalesScores) scores.scale_rows(query_scales);
       auto finish_out = [&] {
         finish_products<0>(out);
         v.release();
@@ -243,7 +259,34 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
           pin(weights);
         });
       }
-    }
+    };
+
+    // Scores and weights never need registers at once. A wait at the start of a turn would idle the tensor cores, so
+    // each step waits for the next one's values.
+    auto take_values_first = [&] {
+      auto found = strip.look_up<kTileKeys>(walk.next());
+      turns.wait();
+      start_adding_product(out, weights, columns_of(shared.v[v.stage()]));
+      k.wait_until_filled();
+      found.step.partial |= lacks_page();
+      finish_products<0>(out);
+      start_scores();
+      turns.pass();
+      v.release();
+      finish_products<0>(scores);
+      release_inputs();
+      if constexpr (kScalesScores) scores.scale_rows(query_scales);
+      strip.survey(scores, found, common_keys);
+      strip.rescale(out);
+      strip.exponentiate(scores, found);
+      weights = rounded<Factor>(scores);
+      pin(weights);
+      wait_for_values();
+    };
+
+    if constexpr (kValuesFirst) wait_for_values();
+    NO_UNROLL
+    while (walk.more()) kValuesFirst ? take_values_first() : take_scores_first();
     if constexpr (!kReleasesEarly) q.release();
 
     // The next tile's first product runs under this tile's stores, if its Q has a place of its own.

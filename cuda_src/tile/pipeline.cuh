@@ -22,6 +22,12 @@ class Ring {
  public:
   DEVICE explicit Ring(RingBarriers<kStages>& barriers) : barriers_(barriers) {}
 
+  // At the same turn as a ring that moves in step with it, which spares a register between their uses.
+  template <int kOthers>
+  DEVICE Ring(RingBarriers<kStages>& barriers, const Ring<kOthers>& leader) : barriers_(barriers), turn_(leader.turn_) {
+    static_assert(kStages <= 2 && kOthers <= 2);
+  }
+
   DEVICE int stage() const { return turn_ % kLap; }
 
   // The writer waits until the stage is free, has its writes arrive at `filled()`, and advances.
@@ -43,6 +49,9 @@ class Ring {
   }
 
  private:
+  template <int>
+  friend class Ring;
+
   static constexpr u32 kLap = kStages <= 2 ? kStages : 4;  // a power of two, so that the stage is just some bits
   static_assert(kStages <= kLap);
 

@@ -24,6 +24,7 @@ class Forward(NamedTuple):
     landed_chunks: int  # of that fp8, which a thread reads ahead
     held_channels: int  # of Q, in registers
     early_keys: int  # whose exponentials run under the warpgroup's own product with V
+    values_first: bool  # that product ends before the next scores begin, which then take the weights' registers
 
 
 class Backward(NamedTuple):
@@ -65,6 +66,10 @@ def forward(
     )
     # For each key, a thread holds half a register of scores, a quarter of weights, and the bias loaded ahead.
     per_key = 3 / 4 + features.has_bias * ITEM_BYTES[features.bias_element] / 8
+    # Widening leaves shared memory no bandwidth to spare. Of the options, only softcap leaves registers for Q.
+    holds_queries = features.is_quantized and not option_registers(features._replace(has_softcap=False))
+    # Taking the values first frees more, but only the longest products then cover the other warpgroup's softmax.
+    values_first = features.is_quantized and not options and min(head_size, value_size) > 192
 
     def tiling(queries: int, loader_registers: int, consumer_registers: int, loaders: int = 1) -> Forward:
         q_bytes, is_tall = queries * _row_bytes(head_size), queries > 128
@@ -81,16 +86,22 @@ def forward(
         held = early = 0
         if not options and not is_tall and size <= 128:  # Larger products hide a whole softmax of the other warpgroup.
             early = 96 if queries == 64 else 32 if loaders == 2 else 48
-        if not options and features.is_quantized:  # Widening leaves shared memory no bandwidth to spare.
-            fixed = 28 + 4 * features.has_window_left  # for addresses, the mask and the softmax's state
-            taken = fixed + value_size // 2 + (keys + early / 2) * per_key
+        if holds_queries:
+            fixed = 28 + 4 * (features.has_window_left + features.has_softcap)  # for addresses, masks and the softmax
+            taken = fixed + value_size // 2 + (keys / 2 if values_first else (keys + early / 2) * per_key)
             held = min(head_size, max(int(consumer_registers - taken), 0) // 4 * 16)
 
         lands_boxes = may_land_boxes and not is_tall and keys % 32 == 0
-        # A loading warp with 32 registers has room for one chunk. Boxes leave it more, since no lane has an address.
-        chunks = 1 + (loader_registers - 32) // 8 + lands_boxes * (1 if is_irregular else 2)
+        # A loading warp with 32 registers has room for one chunk. Boxes leave it more, since no lane has an address,
+        # and so do the few rows that it has of a large head's step.
+        chunks = 1 + (loader_registers - 32) // 8
+        if lands_boxes:
+            chunks += 1 if is_irregular else 2
+        elif size > 128 and not options and features.page_number != "i64":
+            chunks += 1
         loading = loaders, lands_boxes, chunks * features.is_quantized
-        return Forward(queries, keys, *shares, loader_registers, consumer_registers, *loading, held, early)
+        attending = held, early, values_first
+        return Forward(queries, keys, *shares, loader_registers, consumer_registers, *loading, *attending)
 
     tall = []
     if size <= 128 and not options:

@@ -121,6 +121,7 @@ PAGED = variant("float16", 64, "causal paged")
 MIXED = variant("bfloat16", 128, "causal paged packed")
 SLIDING = variant("float16", 256, "causal paged window invariant")
 FP8_CACHE = variant("bfloat16", 128, "causal paged fp8")
+LARGE_FP8 = variant("float16", 256, "causal paged fp8")  # the Hopper kernel takes the values first
 ODD_CACHE = variant("bfloat16", 46, "causal paged rotary")
 _CACHE_COMMON = "window key_range alibi softcap reversed draft sinks rotary positions"
 ALL_PAGED = variant("float16", 64, f"{_CACHE_COMMON} causal paged packed interleaved fp8 invariant")
