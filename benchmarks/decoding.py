@@ -56,6 +56,8 @@ BESIDE_PEERS = (
     Batch("page16-b64-4k", (4096,) * 64, page=16),
 )
 
+# The lengths in the cache, and how many tokens of each are new.
+_PROMPT_SHAPES = {"prompts": ((8192,) * 2, 4096), "chunks": ((8192,) * 16, 512), "short": ((1024,) * 16, 1024)}
 _PROMPT_CACHES = {
     "dense": (None, False),
     "page16": (16, False),
@@ -69,7 +71,8 @@ COMPARED = (
     (Batch("ragged", (1024,) * 63 + (131072,), page=16), Batch("even", (3056,) * 64, page=16)),
     (Batch("fp8", (8192,) * 16, fp8=True), Batch("bfloat16", (8192,) * 16)),
     *(
-        (Batch(f"prompts-{name}-d{dim}", (8192,) * 2, 4096, min(4096 // dim, 32), dim=dim, page=page, fp8=fp8), None)
+        (Batch(f"{kind}-{name}-d{dim}", *shape, min(4096 // dim, 32), dim=dim, page=page, fp8=fp8), None)
+        for kind, shape in _PROMPT_SHAPES.items()
         for name, (page, fp8) in _PROMPT_CACHES.items()
         for dim in (64, 128, 256)
     ),
