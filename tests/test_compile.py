@@ -131,9 +131,12 @@ def test_long_queries_over_fp8_pages_with_wide_numbers(head_size, page_size):
     assert_clean(dataclasses.replace(problem, arrays={**problem.arrays, "block_table": table}))
 
 
+@pytest.mark.parametrize(
+    ("given", "options"), [((), {"softcap": 30.0, "window": (100, 0)}), (("draft_mask",), {})], ids=["capped", "draft"]
+)
 @pytest.mark.parametrize("head_size", [128, 256])
-def test_long_queries_over_fp8_pages_with_a_softcap_and_a_window(head_size):
-    assert_clean(offline.decode_problem(head_size, tokens=300, given=("k_scale",), softcap=30.0, window=(100, 0)))
+def test_long_queries_over_fp8_pages_leave_their_options_enough_registers(head_size, given, options):
+    assert_clean(offline.decode_problem(head_size, tokens=300, given=("k_scale", *given), **options))
 
 
 def test_a_spill_and_a_serialised_product_are_noticed(monkeypatch):

@@ -93,6 +93,15 @@ def test_a_block_takes_many_tiles_of_few_steps(backend, variant, page_size):
 
 
 @on_hopper
+@pytest.mark.parametrize("variant", [PAGED, MIXED, FP8_CACHE, LARGE_FP8])
+@pytest.mark.parametrize("key", [3, 100, 299])
+def test_one_missing_row_is_hidden_in_its_own_step(backend, variant, key):
+    *arrays, options = CacheCase(variant, (40,), (300,), kv_heads=1, group=1, page_size=1).decode()
+    options["block_table"][0, key] = -1
+    check_decode(backend, *arrays, **options)
+
+
+@on_hopper
 def test_decoding_with_the_single_stage_of_small_cards(backend, monkeypatch):
     choose = decode_tiling.choose
     monkeypatch.setattr(decode_tiling, "choose", lambda *arguments: choose(*arguments)._replace(stages=1))

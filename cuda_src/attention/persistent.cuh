@@ -59,7 +59,7 @@ class Mailbox {
     return __any_sync(kAllLanes, storage_.exists[ring_.stage()]);
   }
 
-  // It takes a turn for each tile.
+  // It advances once for each tile.
   DEVICE const Ring<2>& ring() const { return ring_; }
 
   DEVICE const Tile& peek() const { return storage_.tiles[ring_.stage()]; }

@@ -28,7 +28,8 @@ using Fp8Feed = Either<kLandsBoxes, Fp8BoxFeed<kChannels, kFirstPiece>, Fp8RowFe
 template <int kChannels, int kFirstPiece>
 using RowFeed = Either<kIsQuantized, Fp8Feed<kChannels, kFirstPiece>, CopyingFeed<kChannels>>;
 
-// The fence that publishes a stage waits for fresh copies. Small heads have no time for that, so V's start after it.
+// The fence that publishes a stage waits for fresh copies. Small heads have no time for that, so in a shared ring the
+// copies of V's fp8 rows start after it.
 constexpr bool kAsksLate = kHeadSize <= 64 && kValueSize <= 64;
 
 // Fills one ring with the steps of a tile. Where K and V share it, V's feed is the `second`.

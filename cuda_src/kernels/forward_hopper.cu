@@ -1,8 +1,8 @@
 // The forward pass on Hopper: one persistent block per SM, wgmma for the products and TMA for the loads.
 //
 // Warps. The first finds the tiles, mails them to all others and loads Q. The next two load K and V through the copy
-// engine. Where a cache is fp8 or must go row by row, the whole first warpgroup loads V. It loads K and finds the tiles
-// too, unless a second one does. Each further warpgroup owns 64 queries of the tile. They take turns on the tensor
+// engine. Where a cache is fp8 or must go row by row, the whole first warpgroup does all of that, or a second one
+// takes over K and the finding. Each further warpgroup owns 64 queries of the tile. They take turns on the tensor
 // cores: in its turn, a warpgroup multiplies Q with one key tile and the weights of the one before with V, and then it
 // computes the new weights.
 //
@@ -262,7 +262,7 @@ DEVICE void attend(const HopperParams& params, Shared& shared, int warp) {
     };
 
     // Scores and weights never need registers at once. A wait at the start of a turn would idle the tensor cores, so
-    // each step waits for the next one's values.
+    // K is awaited under the product with V, and the next V at the end of the step.
     auto take_values_first = [&] {
       auto found = strip.look_up<kTileKeys>(walk.next());
       turns.wait();

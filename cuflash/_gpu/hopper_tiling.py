@@ -66,9 +66,7 @@ def forward(
     )
     # For each key, a thread holds half a register of scores, a quarter of weights, and the bias loaded ahead.
     per_key = 3 / 4 + features.has_bias * ITEM_BYTES[features.bias_element] / 8
-    # Widening leaves shared memory no bandwidth to spare. Of the options, only softcap leaves registers for Q.
-    holds_queries = features.is_quantized and not option_registers(features._replace(has_softcap=False))
-    # Taking the values first frees more, but only the longest products then cover the other warpgroup's softmax.
+    # This frees registers for Q, but only the longest products then cover the other warpgroup's softmax.
     values_first = features.is_quantized and not options and min(head_size, value_size) > 192
 
     def tiling(queries: int, loader_registers: int, consumer_registers: int, loaders: int = 1) -> Forward:
@@ -83,13 +81,11 @@ def forward(
         outbox = 64 if is_tall and size < 128 else value_size
         shares = _share_out(_TILE_BYTES - keys * landing_bytes, q_bytes, keys * key_bytes, queries, outbox, stages)
 
-        held = early = 0
+        early = 0
         if not options and not is_tall and size <= 128:  # Larger products hide a whole softmax of the other warpgroup.
             early = 96 if queries == 64 else 32 if loaders == 2 else 48
-        if holds_queries:
-            fixed = 28 + 4 * (features.has_window_left + features.has_softcap)  # for addresses, masks and the softmax
-            taken = fixed + value_size // 2 + (keys / 2 if values_first else (keys + early / 2) * per_key)
-            held = min(head_size, max(int(consumer_registers - taken), 0) // 4 * 16)
+        for_keys = keys / 2 if values_first else (keys + early / 2) * per_key
+        held = min(head_size, _held_channels(features, consumer_registers - value_size // 2 - for_keys))
 
         lands_boxes = may_land_boxes and not is_tall and keys % 32 == 0
         # A loading warp with 32 registers has room for one chunk. Boxes leave it more, since no lane has an address,
@@ -161,6 +157,19 @@ def option_registers(features: Features) -> int:
     """About how many registers the options keep through the main loop."""
     scores = features.has_bias + features.has_alibi + features.has_softcap + features.has_dropout
     return 8 * (scores + features.has_mask + features.has_range)
+
+
+def _held_channels(features: Features, registers: float) -> int:
+    """How much of Q stays in the `registers` that sums, scores and weights leave.
+
+    It pays where widening leaves shared memory no bandwidth to spare, and no option but softcap needs them.
+    """
+    if not features.is_quantized or option_registers(features._replace(has_softcap=False)):
+        return 0
+    registers -= 28  # for addresses, the mask and the softmax's state
+    registers -= 4 * (features.has_window_left + features.has_softcap)
+    registers -= 8 * (features.has_draft + features.scales_first)
+    return max(int(registers), 0) // 4 * 16
 
 
 def _looks_up(features: Features) -> bool:
