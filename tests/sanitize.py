@@ -71,6 +71,7 @@ CACHES = [
     CacheCase(variants.DENSE_CACHE, (2, 2), (300, 3), kv_heads=1, num_splits=3),
     CacheCase(variants.MIXED, (1, 40), (70, 150), kv_heads=1, group=2),
     CacheCase(variants.PAGED, (40,), (300,), kv_heads=1, group=1, page_size=3),
+    CacheCase(variants.SLIDING, (40,), (300,), kv_heads=1, group=3, page_size=3),
     CacheCase(variants.FP8_CACHE, (40,), (300,), kv_heads=1, group=3),
     CacheCase(variants.FP8_CACHE, (40,), (300,), kv_heads=1, group=1, page_size=3),
     CacheCase(variants.LARGE_FP8, (40,), (300,), kv_heads=1, group=3, page_size=3),

@@ -47,7 +47,8 @@ def test_long_prompt_chunks(backend, variant):
 
 
 @pytest.mark.parametrize(
-    "variant", [PAGED, MIXED, *(variant("float16", sizes, "causal paged") for sizes in [(24, 40), (184, 136)])]
+    "variant",
+    [PAGED, MIXED, *(variant("float16", sizes, "causal paged") for sizes in [(24, 40), (184, 136), (40, 200), 256])],
 )
 @pytest.mark.parametrize("page_size", [1, 7])
 def test_long_prompt_chunks_on_small_pages(backend, variant, page_size):

@@ -77,7 +77,7 @@ class RowSource {
       : warp_(warp), cache_(cache.tensor), steps_(cache.steps) {}
 
   DEVICE void aim_at_head(int head) {
-    const u32 chunk_bytes = warp_.own.landing % 64;  // a chunk's place in its piece, without a register
+    const u32 chunk_bytes = warp_.own.landing % kPieceBytes;  // a chunk's place in its piece, without a register
     origin_ = opaque_global(reinterpret_cast<const u8*>(cache_row<CacheElement>(cache_, {0, 0}, head)) + chunk_bytes);
   }
 
@@ -86,7 +86,7 @@ class RowSource {
     const u32 offset = opaque(u32(slot.page) * steps_.page + slot.row * steps_.row);
     UNROLL
     for (int turn = 0; turn < kKeyTurns; ++turn)
-      offsets_[turn] = __shfl_sync(kAllLanes, slot.exists(warp_.call) ? offset : kNoRow, turn, 4);
+      offsets_[turn] = __shfl_sync(kAllLanes, slot.exists(warp_.call) ? offset : kNoRow, turn, kRowLanes);
   }
 
   // Starts copying a step as one group, each of this lane's chunks to `place(turn, piece)`.
@@ -99,7 +99,7 @@ class RowSource {
       UNROLL
       for (int piece = 0; piece < kPieces; ++piece) {
         if (has_chunk<kChannels>(warp_.index, turn, piece))
-          cp_async(place(turn, piece), row + 64 * piece, offset != kNoRow && is_stored(piece));
+          cp_async(place(turn, piece), row + kPieceBytes * piece, offset != kNoRow && is_stored(piece));
       }
     }
     cp_async_commit();
@@ -109,7 +109,7 @@ class RowSource {
   const LoadingWarp& warp_;
 
  private:
-  static constexpr int kPieces = kRowPieces<kChannels>;
+  static constexpr int kPieces = kRowPieces<kChannels>, kPieceBytes = kRowLanes * sizeof(Chunk);
   static constexpr u32 kNoRow = ~0u;
 
   // Head sizes are compiled in steps of 16, so a last chunk of eight channels may be missing.

@@ -1,8 +1,8 @@
 // Which bytes of a step each thread has, where a whole warpgroup loads a KV cache.
 //
-// A step's keys go in turns of 32, a row to a quad, which takes it in pieces of 64 bytes: a chunk to a lane. Each of
-// the quad's lanes looks up the row of one turn for all four. Where the copy engine brings fp8 rows, a warp's rows of
-// one or more turns are adjacent and make a box, and all its lanes look up each box.
+// A step's keys go in turns, a row to four or eight lanes, which take it in pieces: a chunk to a lane. Each of these
+// lanes looks up the row of one turn for all of them. Where the copy engine brings fp8 rows, a warp's rows of one or
+// more turns are adjacent and make a box, and all its lanes look up each box.
 #pragma once
 
 #include "attention/key_ring.cuh"
@@ -11,9 +11,12 @@
 
 using Chunk = Vector<u32, 4>;
 
-constexpr int kTurnKeys = 32, kKeyTurns = ceil_div(kTileKeys, kTurnKeys);
-constexpr int kChunkChannels = 16 / sizeof(CacheElement), kPieceChannels = 4 * kChunkChannels;
-static_assert(kKeyTurns <= 4);
+// Eight lanes take twice the shuffles, but ask memory half as often. That pays for long rows in a large pool.
+constexpr int kRowLanes = !kIsQuantized && (kHeadSize > 128 || kValueSize > 128) ? 8 : 4;
+
+constexpr int kTurnKeys = 128 / kRowLanes, kKeyTurns = ceil_div(kTileKeys, kTurnKeys);
+constexpr int kChunkChannels = 16 / sizeof(CacheElement), kPieceChannels = kRowLanes * kChunkChannels;
+static_assert(kKeyTurns <= kRowLanes);
 
 constexpr int kBoxTurns = kLandsBoxes ? kBoxKeys / 8 : 1, kWarpBoxes = kKeyTurns / kBoxTurns;
 static_assert(!kLandsBoxes || kLoaders == 2);
@@ -24,24 +27,24 @@ constexpr int kRowPieces = ceil_div(kChannels, kPieceChannels);
 // Two neighbouring quads share a pass of shared memory. Rows r and r ^ 5 keep them on different banks, both where they
 // read a swizzled box and where they write a stage.
 DEVICE int row_in_first_turn() {
-  const int quad = threadIdx.x / 4 % kTurnKeys;
-  return kLandsBoxes ? quad / 8 * kBoxKeys + (quad % 8 / 2 ^ quad % 2 * 5) : quad;
+  const int group = threadIdx.x / kRowLanes % kTurnKeys;
+  return kLandsBoxes ? group / 8 * kBoxKeys + (group % 8 / 2 ^ group % 2 * 5) : group;
 }
 
 // From there to its row in a later turn. A warp works through one box before it skips those of the other three.
 DEVICE int rows_to_turn(int turn) { return turn / kBoxTurns * kBoxTurns * kTurnKeys + turn % kBoxTurns * 8; }
 
-DEVICE int channel_in_piece() { return lane_index() % 4 * kChunkChannels; }
+DEVICE int channel_in_piece() { return lane_index() % kRowLanes * kChunkChannels; }
 
 DEVICE int row_to_look_up() {
   if constexpr (kLandsBoxes) return warp_index() % 4 * kBoxKeys;
-  return min(lane_index() % 4 * kTurnKeys + row_in_first_turn(), kTileKeys - 1);
+  return min(lane_index() % kRowLanes * kTurnKeys + row_in_first_turn(), kTileKeys - 1);
 }
 
 // Whether a step has this lane's chunk.
 template <int kChannels>
 DEVICE bool has_chunk(int warp, int turn, int piece) {
-  return ((turn + 1) * kTurnKeys <= kTileKeys || turn * kTurnKeys + 8 * warp < kTileKeys) &&
+  return ((turn + 1) * kTurnKeys <= kTileKeys || turn * kTurnKeys + kTurnKeys / 4 * warp < kTileKeys) &&
          ((piece + 1) * kPieceChannels <= kChannels || piece * kPieceChannels + channel_in_piece() < kChannels);
 }
 
