@@ -90,8 +90,10 @@ DEVICE void attend(const Attention& call, Shared& shared, const Tile& tile, int 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     forward_portable(const __grid_constant__ Attention call) {
   Shared& shared = shared_memory<Shared>();
-  const Tile tile = uniform(locate<false, kTileQueries>(call, blockIdx.x));
+  Tile tile = uniform(locate<false, kTileQueries>(call, blockIdx.x));
   if (!has_rows<false>(tile)) return;
+  // Neither is ever negative. Unless told so, older cards keep their signs in registers that they cannot spare.
+  if constexpr (__CUDA_ARCH__ < 900) tile.head &= 0x7fffffff, tile.sequence.index &= 0x7fffffff;
   head_rows<false>(call, tile.sequence, tile.head).scoring.copy_to(shared.q, tile.first_row);
   NO_UNROLL
   for (int first = 0; first < kValueSize; first += kValueColumns) attend(call, shared, tile, first);
