@@ -1,9 +1,10 @@
 """Values that broke other attention libraries: empty rows, extreme scores, garbage, and conventions."""
 
+import emulator
 import numpy as np
 import pytest
 from support.accuracy import Truth, assert_same_bits, check
-from support.backends import unchecked
+from support.backends import Emulated, unchecked
 from support.strategies import for_all
 from support.variants import (
     ALL_DENSE,
@@ -220,6 +221,15 @@ def test_device_offsets_are_clamped(backend, variant, dtype, far):
     truth = Truth(*arrays, cu_seqlens_q=[0, 20, 150, 150], cu_seqlens_k=[0, 30, 170, 170])
     edges = {"cu_seqlens_q": np.array([-far, 20, 151, far], dtype), "cu_seqlens_k": np.array([-1, 30, far, far], dtype)}
     truth.check(unchecked(backend).results(*arrays, **variant.neutral(*arrays[:2], **edges)))
+
+
+@pytest.mark.skipif(not emulator.available(), reason="needs the emulator")
+def test_rows_of_no_sequence_read_no_slopes_before_hopper():
+    """The forward kernel treats their negative number differently there, and the emulator sees any stray read."""
+    q, k, v, _ = PACKED.inputs(60, 60, batch=())
+    edges = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], np.array([5, 20, 50]))
+    slopes = np.array([[0.5], [0.25]], np.float32)
+    check(Emulated("portable", 80), q, k, v, **edges, alibi_slopes=slopes)
 
 
 @pytest.mark.parametrize("variant", [PACKED])

@@ -92,8 +92,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   Shared& shared = shared_memory<Shared>();
   Tile tile = uniform(locate<false, kTileQueries>(call, blockIdx.x));
   if (!has_rows<false>(tile)) return;
-  // Neither is ever negative. Unless told so, older cards keep their signs in registers that they cannot spare.
-  if constexpr (__CUDA_ARCH__ < 900) tile.head &= 0x7fffffff, tile.sequence.index &= 0x7fffffff;
+  // Only packing has negative numbers. Unless told so, older cards keep the signs in registers that they cannot spare.
+  if constexpr (__CUDA_ARCH__ < 900 && !kPacked) tile.head &= 0x7fffffff, tile.sequence.index &= 0x7fffffff;
   head_rows<false>(call, tile.sequence, tile.head).scoring.copy_to(shared.q, tile.first_row);
   NO_UNROLL
   for (int first = 0; first < kValueSize; first += kValueColumns) attend(call, shared, tile, first);

@@ -141,15 +141,16 @@ class Emulated(Direct):
 
     emulated = True
 
-    def __init__(self, family):
+    def __init__(self, family, architecture=90):
         super().__init__(f"{family}_emulated", family)
+        self._architecture = architecture
 
     def runs(self, variant):
         long = hypothesis.settings().max_examples >= hypothesis.settings.get_profile("long").max_examples
         return (long or variant not in WIDE) and super().runs(variant)
 
     def execute(self, problem, views):
-        emulator.run(problem, views)
+        emulator.run(problem, views, emulator.default_device(self._architecture))
 
 
 CPU = Backend("cpu", "cpu")
