@@ -47,6 +47,10 @@ DEVICE Tile locate_packed(const Attention& call, int head, int number) {
   return {sequence, head, (number - first_tile_of_segment(sequence.row_side<kKeyRows>().begin, place, kRows)) * kRows};
 }
 
+// Over a cache, rows may have to wait for this. Elsewhere nothing does, and ptxas orders the forward pass's main loop
+// better beside real divisions.
+DEVICE u32 quotient(u32 value, u32 divisor, Divisor fast) { return kIsCached ? divided(value, fast) : value / divisor; }
+
 // The heads of all sequences form groups whose streamed rows fit L2 together. Inside a group the tiles with the most
 // causal work come first. The one smaller group comes before all others, and the last may be larger, so that the last
 // tiles to run are short.
@@ -55,17 +59,21 @@ DEVICE Tile locate(const Attention& call, int ticket) {
   const Schedule& schedule = call.schedule;
   const u32 tiles = schedule.tiles, left = schedule.tickets - 1 - ticket;
   const u32 extra = schedule.last_group - schedule.group;
-  const u32 later = max(int(left - extra * tiles), 0) / (schedule.group * tiles);  // groups
+  const u32 later =  // groups
+      quotient(max(int(left - extra * tiles), 0), schedule.group * tiles, schedule.per_group);
   const u32 first = later ? later * schedule.group + extra : 0;
-  const u32 size = min(later ? u32(schedule.group) : u32(schedule.last_group), schedule.units - first);
-  const u32 place = left - first * tiles, unit = first + place % size;
-  const int number = kKeyRows ? tiles - 1 - place / size : place / size;
+  const u32 whole = later ? schedule.group : schedule.last_group, size = min(whole, schedule.units - first);
+  const Divisor per_rank = size < whole ? schedule.per_first_rank : later ? schedule.per_rank : schedule.per_last_rank;
+  const u32 place = left - first * tiles, rank = quotient(place, size, per_rank), unit = first + place - rank * size;
+  const int number = kKeyRows ? tiles - 1 - rank : rank;
   if constexpr (kPacked) return locate_packed<kKeyRows, kRows>(call, unit, number);
 
   // The sequences of one head run together if they share a bias.
-  const u32 inner = kHasBias && schedule.by_head ? call.sequences : schedule.heads;
-  const int index = kHasBias && schedule.by_head ? unit % inner : unit / inner;
-  const int head = kHasBias && schedule.by_head ? unit / inner : unit % inner;
+  static_assert(!kHasBias || !kIsCached);
+  const bool by_head = kHasBias && schedule.by_head;
+  const u32 count = by_head ? call.sequences : schedule.heads;
+  const int outer = quotient(unit, count, schedule.per_sequence), inner = unit - outer * count;
+  const int index = by_head ? inner : outer, head = by_head ? outer : inner;
   const Side queries = {0, call.q_length, call.q_length}, keys = {0, call.kv_length, call.kv_length};
   return {read_sequence(call, index, queries, keys), head, schedule.first_row + number * kRows};
 }

@@ -68,12 +68,6 @@ class DoubleFactors(Structure):
     _fields_ = _all(c_double, _FACTORS)
 
 
-class Schedule(Structure):
-    """See attention/schedule.cuh. A unit is one head of one sequence, or of all if they are packed."""
-
-    _fields_ = _all(c_int32, "tickets tiles units heads group last_group by_head first_row counter")
-
-
 class Divisor(Structure):
     """n * multiplier >> shift is the quotient of any n from 0 to 2**31 - 1."""
 
@@ -83,6 +77,15 @@ class Divisor(Structure):
     def of(cls, divisor: int) -> "Divisor":
         shift = 31 + max(divisor - 1, 0).bit_length()
         return cls(-(-(1 << shift) // max(divisor, 1)), shift)
+
+
+class Schedule(Structure):
+    """See attention/schedule.cuh. A unit is one head of one sequence, or of all if they are packed."""
+
+    _fields_ = (
+        *_all(c_int32, "tickets tiles units heads group last_group by_head first_row counter"),
+        *_all(Divisor, "per_group per_first_rank per_rank per_last_rank per_sequence"),
+    )
 
 
 class Attention(Structure):

@@ -3,7 +3,7 @@
 import math
 
 from cuflash._gpu.driver import Device
-from cuflash._gpu.params import Schedule
+from cuflash._gpu.params import Divisor, Schedule
 from cuflash._gpu.strides import broadcast_strides, ceil_div, round_up
 from cuflash._problem import ITEM_BYTES, Decode, Problem
 
@@ -54,14 +54,14 @@ def schedule(problem: Problem, device: Device, tile_rows: int, key_rows: bool, s
     # The partial tile goes where a causal pass has the least to do. Dropout needs tiles on multiples of 16.
     if uneven and not key_rows and not problem.packed and "q_lens" not in problem.arrays and length > tile_rows:
         result.first_row = round_up(length, 16) - result.tiles * tile_rows
-    return result
+    return _with_divisors(result)
 
 
 def strip_schedule(problem: Problem) -> Schedule:
     """Strips of 16 queries, those of a sequence's heads side by side."""
     result = _schedule(problem, problem.q_length, 16, problem.q_heads)
     result.group = result.last_group = max(problem.q_heads, 1)
-    return result
+    return _with_divisors(result)
 
 
 def _schedule(problem: Problem, length: int, tile_rows: int, heads: int) -> Schedule:
@@ -69,3 +69,11 @@ def _schedule(problem: Problem, length: int, tile_rows: int, heads: int) -> Sche
     if tiles * units > MAX_TILES:
         raise ValueError(f"the call has {tiles * units} tiles, and the limit is {MAX_TILES}; split the batch")
     return Schedule(tickets=tiles * units, tiles=tiles, units=units, heads=heads)
+
+
+def _with_divisors(order: Schedule) -> Schedule:
+    """Each divides by a count of tickets or units. A rank has one tile of each unit of its group."""
+    order.per_group, order.per_sequence = Divisor.of(order.group * order.tiles), Divisor.of(order.heads)
+    order.per_first_rank = Divisor.of((order.units - order.last_group) % order.group)
+    order.per_rank, order.per_last_rank = Divisor.of(order.group), Divisor.of(order.last_group)
+    return order
