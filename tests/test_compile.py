@@ -124,6 +124,12 @@ def test_long_queries_over_pages(head_size, page_size, given):
 
 
 @pytest.mark.parametrize("page_size", [1, 16])
+@pytest.mark.parametrize("head_size", [96, 160, 192])
+def test_long_queries_over_fp8_rows_that_end_inside_a_slab(head_size, page_size):
+    assert_clean(offline.decode_problem(head_size, tokens=300, page_size=page_size, given=("k_scale",)))
+
+
+@pytest.mark.parametrize("page_size", [1, 16])
 @pytest.mark.parametrize("head_size", [128, 256])
 def test_long_queries_over_fp8_pages_with_wide_numbers(head_size, page_size):
     problem = offline.decode_problem(head_size, tokens=300, page_size=page_size, given=("k_scale",))

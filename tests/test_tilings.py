@@ -10,10 +10,10 @@ from support.backends import Direct, available
 from support.cache_cases import CacheCase
 from support.cache_truth import FP8, check_decode
 from support.dry_run import DryRun
-from support.variants import CAUSAL, FP8_CACHE, FULL, LARGE_FP8, MIXED, PAGED
+from support.variants import CAPPED_FP8, CAUSAL, FP8_CACHE, FULL, LARGE_FP8, MIXED, PAGED, SMALL_FP8
 
 import cuflash
-from cuflash._gpu import decode_tiling, hopper_choice, params
+from cuflash._gpu import decode_tiling, hopper_choice, params, schedule
 
 # Those that remember no plan.
 HOPPER = [one for one in available() if isinstance(one, Direct) and one.family == "hopper"]
@@ -83,7 +83,7 @@ def test_scores_over_fp8_that_outgrow_their_anchor_change_no_other_row(backend, 
 
 
 @on_hopper
-@pytest.mark.parametrize("variant", [PAGED, FP8_CACHE, LARGE_FP8])
+@pytest.mark.parametrize("variant", [PAGED, MIXED, SMALL_FP8, FP8_CACHE, CAPPED_FP8, LARGE_FP8])
 @pytest.mark.parametrize("page_size", [1, 16])
 def test_a_block_takes_many_tiles_of_few_steps(backend, variant, page_size):
     """The warps that find tiles, load Q and load rows get as far apart as they can. One sequence has no keys."""
@@ -93,7 +93,22 @@ def test_a_block_takes_many_tiles_of_few_steps(backend, variant, page_size):
 
 
 @on_hopper
-@pytest.mark.parametrize("variant", [PAGED, MIXED, FP8_CACHE, LARGE_FP8])
+@pytest.mark.parametrize("variant", [PAGED])
+def test_tiles_over_a_cache_in_groups_of_three_sizes(backend, variant, monkeypatch):
+    """Only a cache's tiles are found by the host's divisors. Here the groups have 2, 3, 3 and 4 heads."""
+    with_divisors = schedule._with_divisors
+
+    def regrouped(order):
+        order.group, order.last_group = 3, 4
+        return with_divisors(order)
+
+    monkeypatch.setattr(schedule, "_with_divisors", regrouped)
+    *arrays, options = CacheCase(variant, (270,) * 2, (270, 300), kv_heads=3, group=2, page_size=1).decode()
+    check_decode(backend, *arrays, **options)
+
+
+@on_hopper
+@pytest.mark.parametrize("variant", [PAGED, MIXED, SMALL_FP8, FP8_CACHE, LARGE_FP8])
 @pytest.mark.parametrize("key", [3, 100, 299])
 def test_one_missing_row_is_hidden_in_its_own_step(backend, variant, key):
     *arrays, options = CacheCase(variant, (40,), (300,), kv_heads=1, group=1, page_size=1).decode()

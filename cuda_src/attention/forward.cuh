@@ -17,8 +17,8 @@ class ForwardStrip : public Scoring<false> {
   DEVICE ForwardStrip(const Attention& call, const Strip& strip)
       : Scoring(call, strip), strip_(strip), softmax_(call) {}
 
-  // Spares the scores a factor for each row, which only the softmax may need.
-  DEVICE void absorb(const Real (&scales)[2]) { softmax_.absorb(scales); }
+  // Takes on a factor that the products of each row lack. Mostly it joins one that they meet anyway.
+  DEVICE void absorb(const Real (&scales)[2]) { kChangesScores ? change_.absorb(scales) : softmax_.absorb(scales); }
 
   // Turns q.k into the weights of the values. `kFirst` only saves time.
   template <bool kFirst = false, int kColumns, class Where>

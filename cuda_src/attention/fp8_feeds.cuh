@@ -5,13 +5,12 @@
 #include "attention/row_loads.cuh"
 #include "tile/tensor_rows.cuh"
 
-// Widens this thread's chunks of a step, which lie at `landed(turn, piece)`.
+// Widens this thread's chunks of a step, which lie at `landed(turn, piece)`. Those past the end of a row go along,
+// which is faster than skipping them. They fill a part of the stage's last slab that no product reads.
 template <int kChannels, class Landed>
 DEVICE void widen_step(SwizzledTile<Factor, kTileKeys, kChannels>& stage, const LoadingWarp& warp, Landed landed) {
   constexpr int kPieces = kRowPieces<kChannels>, kItems = kKeyTurns * kPieces;
-  auto has = [&](int item) {
-    return item < kItems && has_chunk<kChannels>(warp.index, item / kPieces, item % kPieces);
-  };
+  auto has = [&](int item) { return item < kItems && has_turn(warp.index, item / kPieces); };
   Chunk chunks[kLandedChunks];
   auto read = [&](int item) {
     if (has(item)) chunks[item % kLandedChunks] = *landed(item / kPieces, item % kPieces);
@@ -31,7 +30,7 @@ DEVICE void widen_step(SwizzledTile<Factor, kTileKeys, kChannels>& stage, const 
   }
 }
 
-// Single rows land a step early. Each thread widens its own, and only then may ask for those of the next step.
+// Single rows land a step early. Each thread widens its own, and only then may ask for others in their place.
 template <int kChannels, int kFirstPiece>
 class Fp8RowFeed : public RowSource<kChannels> {
   using RowSource<kChannels>::warp_;
@@ -40,8 +39,8 @@ class Fp8RowFeed : public RowSource<kChannels> {
   DEVICE Fp8RowFeed(const LoadingWarp& warp, CacheAccess cache, KeyStages<kChannels>& stages)
       : RowSource<kChannels>(warp, cache), stages_(stages) {}
 
-  DEVICE void ask() const {
-    u32 own = warp_.own.landing;
+  DEVICE void ask(int stage) const {
+    u32 own = own_landing(stage);
     pin(own);  // or each place takes a register through the loop
     this->copy([&](int turn, int piece) { return landed(own, turn, piece); });
   }
@@ -50,10 +49,14 @@ class Fp8RowFeed : public RowSource<kChannels> {
   template <int kLater>
   DEVICE void fill(int stage) const {
     cp_async_wait<kLater>();
-    widen_step(stages_[stage], warp_, [&](int turn, int piece) { return landed(warp_.own.landing, turn, piece); });
+    widen_step(stages_[stage], warp_, [&](int turn, int piece) { return landed(own_landing(stage), turn, piece); });
   }
 
  private:
+  DEVICE u32 own_landing(u32 stage) const {
+    return warp_.own.landing + stage % kLandedSteps * u32(sizeof(Landing::chunks[0]));
+  }
+
   static DEVICE Chunk* landed(u32 own, int turn, int piece) {
     return static_cast<Chunk*>(shared_pointer(own)) + 4 * ((kFirstPiece + piece) * kTileKeys + turn * kTurnKeys);
   }
@@ -65,7 +68,7 @@ class Fp8RowFeed : public RowSource<kChannels> {
 template <int kChannels, int kFirstPiece>
 class Fp8BoxFeed {
   using Boxes = SwizzledTile<CacheElement, kTileKeys, kChannels>;
-  static_assert(kRowPieces<kChannels> % 2 == 0 && kFirstPiece % 2 == 0 && kTileKeys == 4 * kWarpBoxes * kBoxKeys);
+  static_assert(kFirstPiece % 2 == 0 && kTileKeys == 4 * kWarpBoxes * kBoxKeys);
 
  public:
   DEVICE Fp8BoxFeed(LoadingWarp& warp, CacheAccess cache, KeyStages<kChannels>& stages)
@@ -74,7 +77,7 @@ class Fp8BoxFeed {
   DEVICE void aim_at_head(int head) { head_ = head; }
 
   DEVICE void aim_at(const RowFinder& finder) const {
-    Boxes& boxes = reinterpret_cast<Boxes&>(warp_.landing.chunks[kFirstPiece]);
+    Boxes& boxes = reinterpret_cast<Boxes&>(warp_.landing.chunks[0][kFirstPiece]);
     Barrier& arrival = warp_.arrivals.filled();
     if (elect_one()) {
       arrival.arrive_and_expect(sizeof(boxes) / 4);

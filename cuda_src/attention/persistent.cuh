@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/schedule.cuh"
+#include "attention/visibility.cuh"
 #include "tile/maybe.cuh"
 #include "tile/outbox.cuh"
 #include "tile/pipeline.cuh"
@@ -9,11 +10,19 @@
 // A launch draws exactly as many times as it has tickets, and the last draw wraps its counter back to zero.
 __device__ u32 ticket_counters[kTicketCounters];
 
-DEVICE int next_ticket(const Schedule& schedule, int ticket) {
-  if (schedule.counter < 0) return ticket + gridDim.x;
-  u32 drawn = 0;
-  if (lane_index() == 0) drawn = atomicInc(&ticket_counters[schedule.counter], schedule.tickets - 1);
-  return gridDim.x + __shfl_sync(kAllLanes, drawn, 0);
+// Only the first lane gets it, and does not wait for it until it is used.
+DEVICE int draw_after(const Schedule& schedule, int ticket) {
+  if (schedule.counter < 0) return ticket;
+  return lane_index() == 0 ? atomicInc(&ticket_counters[schedule.counter], schedule.tickets - 1) : 0;
+}
+
+// Whether it does no harm to draw the next ticket a whole tile early: the tile is short, and the waves that remain
+// can even out what that costs.
+template <bool kKeyRows, int kRows>
+DEVICE bool may_draw_early(const Attention& call, const Tile& tile, int ticket) {
+  const int start = columns_in_window<kKeyRows>(call, tile.sequence, tile.first_row).start;
+  const int stop = columns_in_window<kKeyRows>(call, tile.sequence, tile.first_row + kRows - 1).stop;
+  return stop - start <= 2048 && ticket + 3 * gridDim.x < call.schedule.tickets;
 }
 
 // One warp finds the block's tiles, and mails them to the others. All lanes of a warp call together.
@@ -34,16 +43,23 @@ class Mailbox {
   DEVICE explicit Mailbox(Storage& storage) : storage_(storage), ring_(storage.barriers) {}
 
   // The block's own number comes first, then whichever ticket is next when it is asked for, until none is left.
-  // This warp calls `posted(tile)` after mailing each.
-  template <bool kKeyRows, int kRows, class Posted>
+  // This warp calls `posted(tile)` after mailing each. If others wait for that work, `kHurries` hides the draw under
+  // it.
+  template <bool kKeyRows, int kRows, bool kHurries = false, class Posted>
   DEVICE void serve(const Attention& call, Posted posted) {
-    for (int ticket = blockIdx.x; ticket < call.schedule.tickets; ticket = next_ticket(call.schedule, ticket)) {
+    int drawn;
+    for (int ticket = blockIdx.x; ticket < call.schedule.tickets;
+         ticket = gridDim.x + __shfl_sync(kAllLanes, drawn, 0)) {
       const Tile tile = locate<kKeyRows, kRows>(call, ticket);
-      if (!has_rows<kKeyRows>(tile)) continue;
-      const u32 parity = ring_.stage();
-      post(tile, true);
-      posted(tile);
-      storage_.asked.wait(parity);
+      const bool is_early = kHurries && may_draw_early<kKeyRows, kRows>(call, tile, ticket);
+      if (is_early) drawn = draw_after(call.schedule, ticket);
+      if (has_rows<kKeyRows>(tile)) {
+        const u32 parity = ring_.stage();
+        post(tile, true);
+        posted(tile);
+        storage_.asked.wait(parity);
+      }
+      if (!is_early) drawn = draw_after(call.schedule, ticket);
     }
     post({}, false);
   }

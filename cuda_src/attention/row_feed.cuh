@@ -28,15 +28,11 @@ using Fp8Feed = Either<kLandsBoxes, Fp8BoxFeed<kChannels, kFirstPiece>, Fp8RowFe
 template <int kChannels, int kFirstPiece>
 using RowFeed = Either<kIsQuantized, Fp8Feed<kChannels, kFirstPiece>, CopyingFeed<kChannels>>;
 
-// The fence that publishes a stage waits for fresh copies. Small heads have no time for that, so in a shared ring the
-// copies of V's fp8 rows start after it.
-constexpr bool kAsksLate = kHeadSize <= 64 && kValueSize <= 64;
-
 // Fills one ring with the steps of a tile. Where K and V share it, V's feed is the `second`.
-// The ring of K `tells` of missing pages.
-template <class First, class... Second>
-DEVICE void feed_rows(RowFinder finder, Ring<kStages>& ring, KeyBarriers& barriers, bool tells, int warp, First first,
-                      Second... second) {
+// The ring of K `tells` of missing pages. `started()` may wait while the first step is looked up or on its way.
+template <class Started, class First, class... Second>
+DEVICE void feed_rows(RowFinder finder, Ring<kStages>& ring, KeyBarriers& barriers, bool tells, int warp,
+                      Started started, First first, Second... second) {
   first.aim_at_head(finder.head()), (second.aim_at_head(finder.head()), ...);
   auto aim_at_next = [&] {
     const bool lacks_page = finder.lacks_page();
@@ -57,26 +53,30 @@ DEVICE void feed_rows(RowFinder finder, Ring<kStages>& ring, KeyBarriers& barrie
 
   if constexpr (kIsQuantized && !kLandsBoxes) {
     bool lacks_page = aim_at_next();
-    first.ask(), (second.ask(), ...);
+    first.ask(ring.stage()), (second.ask(ring.stage()), ...);
+    started();
     NO_UNROLL
-    for (bool more = true; more;) {
-      more = finder.more();
-      // The wait for the stage is the best time to aim, if registers can keep the offsets while the warp widens.
+    for (bool more = true; more; publish()) {
+      constexpr bool kAsksEarly = kLandedSteps == 2;
+      // The wait for the stage is the best time to aim, if registers can keep the offsets until they are used.
+      constexpr bool kAimsEarly = kAsksEarly || kLoaderRegisters > 32;
       const bool lacked_page = lacks_page;
-      if constexpr (kLoaderRegisters > 32) lacks_page = aim_at_next();
+      const int stage = ring.stage();
+      more = finder.more();
+      if constexpr (kAimsEarly) lacks_page = aim_at_next();
+      if constexpr (kAsksEarly) first.ask(stage ^ 1), (second.ask(stage ^ 1), ...);
       take_stage(lacked_page);
-      if constexpr (kLoaderRegisters <= 32) lacks_page = aim_at_next();
-      first.template fill<sizeof...(second)>(ring.stage());
-      first.ask();
-      (second.template fill<1>(ring.stage()), ...);
-      if constexpr (!kAsksLate) (second.ask(), ...);
-      publish();
-      if constexpr (kAsksLate) (second.ask(), ...);
+      if constexpr (!kAimsEarly) lacks_page = aim_at_next();
+      first.template fill<kAsksEarly + sizeof...(second)>(stage);
+      if constexpr (!kAsksEarly) first.ask(stage);
+      (second.template fill<kAsksEarly + 1>(stage), ...);
+      if constexpr (!kAsksEarly) (second.ask(stage), ...);
     }
     cp_async_wait<0>();  // for the zeros of the step past the last
   } else if constexpr (sizeof...(second) > 0) {
     // A deep ring leaves no wait for a stage, so the warp aims while its copies travel.
     bool lacks_page = aim_at_next();
+    started();
     NO_UNROLL
     for (bool more = true; more; publish()) {
       more = finder.more();
@@ -86,6 +86,7 @@ DEVICE void feed_rows(RowFinder finder, Ring<kStages>& ring, KeyBarriers& barrie
       cp_async_wait<0>();
     }
   } else {
+    started();
     NO_UNROLL
     for (; finder.more(); publish()) {
       take_stage(aim_at_next());
@@ -93,4 +94,12 @@ DEVICE void feed_rows(RowFinder finder, Ring<kStages>& ring, KeyBarriers& barrie
       if constexpr (!kLandsBoxes) cp_async_wait<0>();
     }
   }
+}
+
+// Hands the attending warps a stage with nothing in it.
+DEVICE void lend_stage(Ring<kStages>& ring) {
+  ring.wait_until_free();
+  __syncwarp();
+  if (elect_one()) ring.filled().arrive();
+  ring.advance();
 }

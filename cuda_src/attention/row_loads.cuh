@@ -98,7 +98,7 @@ class RowSource {
       const u8* row = origin_ + u64(offset) * steps_.bytes;
       UNROLL
       for (int piece = 0; piece < kPieces; ++piece) {
-        if (has_chunk<kChannels>(warp_.index, turn, piece))
+        if (has_turn(warp_.index, turn) && has_chunk<kChannels>(piece))
           cp_async(place(turn, piece), row + kPieceBytes * piece, offset != kNoRow && is_stored(piece));
       }
     }

@@ -12,17 +12,22 @@
 using Chunk = Vector<u32, 4>;
 
 // Eight lanes take twice the shuffles, but ask memory half as often. That pays for long rows in a large pool.
-constexpr int kRowLanes = !kIsQuantized && (kHeadSize > 128 || kValueSize > 128) ? 8 : 4;
+constexpr int kRowLanes = !kIsQuantized && (kHeadSize > 160 || kValueSize > 160) ? 8 : 4;
 
 constexpr int kTurnKeys = 128 / kRowLanes, kKeyTurns = ceil_div(kTileKeys, kTurnKeys);
 constexpr int kChunkChannels = 16 / sizeof(CacheElement), kPieceChannels = kRowLanes * kChunkChannels;
 static_assert(kKeyTurns <= kRowLanes);
 
 constexpr int kBoxTurns = kLandsBoxes ? kBoxKeys / 8 : 1, kWarpBoxes = kKeyTurns / kBoxTurns;
-static_assert(!kLandsBoxes || kLoaders == 2);
+static_assert(!kLandsBoxes || (kLoaders == 2 && kLandedSteps == 1));
+static_assert(kStages % kLandedSteps == 0);
 
 template <int kChannels>
 constexpr int kRowPieces = ceil_div(kChannels, kPieceChannels);
+
+// In the landing, where boxes take whole slabs of two pieces.
+template <int kChannels>
+constexpr int kLandedPieces = kRowPieces<kChannels> + (kLandsBoxes && kRowPieces<kChannels> % 2);
 
 // Two neighbouring quads share a pass of shared memory. Rows r and r ^ 5 keep them on different banks, both where they
 // read a swizzled box and where they write a stage.
@@ -41,17 +46,21 @@ DEVICE int row_to_look_up() {
   return min(lane_index() % kRowLanes * kTurnKeys + row_in_first_turn(), kTileKeys - 1);
 }
 
-// Whether a step has this lane's chunk.
-template <int kChannels>
-DEVICE bool has_chunk(int warp, int turn, int piece) {
-  return ((turn + 1) * kTurnKeys <= kTileKeys || turn * kTurnKeys + kTurnKeys / 4 * warp < kTileKeys) &&
-         ((piece + 1) * kPieceChannels <= kChannels || piece * kPieceChannels + channel_in_piece() < kChannels);
+// Whether a step has this warp's rows of a turn.
+DEVICE bool has_turn(int warp, int turn) {
+  return (turn + 1) * kTurnKeys <= kTileKeys || turn * kTurnKeys + kTurnKeys / 4 * warp < kTileKeys;
 }
 
-// Where a step of fp8 waits to be widened: the pieces of K, and then those of V. Single rows lie by thread, and boxes
-// as a swizzled tile, whose slabs have two pieces.
+// Whether a row has this lane's chunk of a piece.
+template <int kChannels>
+DEVICE bool has_chunk(int piece) {
+  return (piece + 1) * kPieceChannels <= kChannels || piece * kPieceChannels + channel_in_piece() < kChannels;
+}
+
+// Where each step of fp8 waits to be widened: the pieces of K, and then those of V. Single rows lie by thread, and
+// boxes as a swizzled tile.
 struct alignas(1024) Landing {
-  Chunk chunks[kRowPieces<kHeadSize> + kRowPieces<kValueSize>][4 * kTileKeys];
+  Chunk chunks[kLandedSteps][kLandedPieces<kHeadSize> + kLandedPieces<kValueSize>][4 * kTileKeys];
   RingBarriers<1> arrivals[8];  // of each warp's boxes: V's warps, and then K's
 
   DEVICE void initialize() {

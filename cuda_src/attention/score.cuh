@@ -28,10 +28,14 @@ class ScoreChange {
     }
   }
 
+  // Takes on factors that the products lack, if `kChangesScores`.
+  DEVICE void absorb(const Real (&scales)[2]) { lacking_[0] = scales[0], lacking_[1] = scales[1]; }
+
   DEVICE Score operator()(Real product, BiasElement bias, int first_column, int half, int slot) const {
-    Score score = {product, 1};
+    // What is lacking can join the cap's own factor, unless an extreme cap has made that one tiny.
+    Score score = {kScalesFirst ? product * lacking_[half] : product, 1};
     if constexpr (kHasSoftcap) {
-      score.value = hyperbolic_tangent(product * factors(call_).inside_cap);
+      score.value = hyperbolic_tangent(score.value * (factors(call_).inside_cap * (kScalesFirst ? 1 : lacking_[half])));
       score.derivative = 1 - score.value * score.value;
     }
     if constexpr (kScalesFirst) score.value *= factors(call_).before_adding;
@@ -50,6 +54,7 @@ class ScoreChange {
 
   const Attention& call_;
 
+  Real lacking_[2] = {1, 1};
   Real slopes_[2] = {0, 0};
   int own_columns_[2];  // where ALiBi's distance is 0
 };

@@ -24,9 +24,8 @@ class Walk {
 
   DEVICE bool more() const { return kSparse ? visible_ != 0 : end_ > first_; }
 
-  // With no more to come, this gives the first tile, for kernels that need one step even if all of it is hidden.
+  // Only if there is `more`.
   DEVICE Step next() {
-    if (!more()) return {0, true};
     if constexpr (!kSparse) return {--end_ * kColumns, false};
     const int bit = 31 - __clz(visible_);
     const Step step = {(end_ + bit) * kColumns, bool(partial_ >> bit & 1)};

@@ -9,9 +9,12 @@
 // A quad holds the row, and `pair_at(index)` is each lane's reference to two of its channels.
 template <class T, int kPairs, class PairAt>
 DEVICE float convert_query(float key_scale, PairAt pair_at) {
-  u32 top = 0;  // with the sign shifted out, sizes compare as their bits do
+  // Read as signed integers, the largest is the largest positive value, and as unsigned ones the largest negative.
+  u32 positive = 0, negative = 0;
   UNROLL
-  for (int index = 0; index < kPairs; ++index) top = max(top, max(pair_at(index) << 1, pair_at(index) << 17));
+  for (int index = 0; index < kPairs; ++index)
+    positive = __vmaxs2(positive, pair_at(index)), negative = __vmaxu2(negative, pair_at(index));
+  u32 top = max(max(positive << 1, positive << 17), max(negative << 1, negative << 17));  // without the sign
   UNROLL
   for (int distance = 1; distance < 4; distance *= 2) top = max(top, __shfl_xor_sync(kAllLanes, top, distance));
   const int excess = clamp(int(__float_as_uint(widen(T{u16(top >> 17)})) >> 23) - 127 - 14, -112, 113);

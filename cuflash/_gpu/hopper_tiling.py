@@ -17,11 +17,13 @@ class Forward(NamedTuple):
     query_stages: int
     stages: int
     outbox_columns: int
+    borrows_outboxes: bool  # they lie in a stage of V
     loader_registers: int
     consumer_registers: int
     loaders: int  # warpgroups
     lands_boxes: bool  # the copy engine brings them the fp8 that they widen
-    landed_chunks: int  # of that fp8, which a thread reads ahead
+    landed_steps: int  # of fp8 that have room to wait
+    landed_chunks: int  # of it, which a thread reads ahead
     held_channels: int  # of Q, in registers
     early_keys: int  # whose exponentials run under the warpgroup's own product with V
     values_first: bool  # that product ends before the next scores begin, which then take the weights' registers
@@ -47,8 +49,8 @@ class Backward(NamedTuple):
 
 
 def loads_rows(features: Features, page_size: int) -> bool:
-    """Whether the copy engine cannot fill a stage: its boxes are 8 rows or more, and it cannot widen fp8."""
-    return features.is_quantized or page_size % 8 != 0
+    """Whether warps fill the stages. The copy engine cannot widen fp8, and is slower with boxes of under 16 rows."""
+    return features.is_quantized or page_size % 16 != 0
 
 
 def forward(
@@ -57,9 +59,10 @@ def forward(
     """The tilings that lengths may choose among. Keys without pages have a `page_size` of 0."""
     size, options, by_rows = max(head_size, value_size), option_registers(features), loads_rows(features, page_size)
     key_bytes = _row_bytes(head_size, value_size)
-    landing_bytes = key_bytes // 2 * features.is_quantized  # of a key that waits to be widened
-    fills_slabs = _row_bytes(head_size) % 256 == _row_bytes(value_size) % 256 == 0  # also as fp8
-    may_land_boxes = features.is_quantized and page_size % 8 == 0 and fills_slabs
+    may_land_boxes = features.is_quantized and page_size % 8 == 0 and min(head_size, value_size) > 64
+    # Of a key that waits to be widened. Boxes take whole slabs.
+    landing_bytes = sum(round_up(part, 128 if may_land_boxes else 64) for part in (head_size, value_size))
+    landing_bytes *= features.is_quantized
     # Each of these takes the loading warps a few registers.
     is_irregular = (
         packed or features.has_window_left or features.page_number == "i64" or (head_size | value_size) % 64 > 0
@@ -79,10 +82,17 @@ def forward(
         keys = _multiple_of_16(most, spare / per_key, room / (2 * key_bytes + landing_bytes))
         # A second stage for Q is worth more than half a slab of the outboxes.
         outbox = 64 if is_tall and size < 128 else value_size
-        shares = _share_out(_TILE_BYTES - keys * landing_bytes, q_bytes, keys * key_bytes, queries, outbox, stages)
+        # Rows that land a step further ahead do not keep the loading warps waiting.
+        has_room = (is_tall and size <= 64) or (160 < size <= 192 and not may_land_boxes)
+        landed_steps = 2 if features.is_quantized and has_room else 1
+        room = _TILE_BYTES - landed_steps * keys * landing_bytes
+        query_stages, stages, outbox = _share_out(room, q_bytes, keys * key_bytes, queries, outbox, stages)
+        borrows = loaders == 2 and not outbox
+        if borrows:
+            outbox = keys * _row_bytes(value_size) // (queries * _row_bytes(64)) * 64
 
-        early = 0
-        if not options and not is_tall and size <= 128:  # Larger products hide a whole softmax of the other warpgroup.
+        early = 0  # Larger products hide a whole softmax of the other warpgroup.
+        if not options and not is_tall and size <= (160 if features.is_quantized else 128):
             early = 96 if queries == 64 else 32 if loaders == 2 else 48
         for_keys = keys / 2 if values_first else (keys + early / 2) * per_key
         held = min(head_size, _held_channels(features, consumer_registers - value_size // 2 - for_keys))
@@ -90,12 +100,13 @@ def forward(
         lands_boxes = may_land_boxes and not is_tall and keys % 32 == 0
         # A loading warp with 32 registers has room for one chunk. Boxes leave it more, since no lane has an address,
         # and so do the few rows that it has of a large head's step.
-        chunks = 1 + (loader_registers - 32) // 8
+        chunks = max(1 + (loader_registers - 32) // 8, landed_steps)
         if lands_boxes:
             chunks += 1 if is_irregular else 2
-        elif size > 128 and not options and features.page_number != "i64":
+        elif size > 128 and not _has_heavy_options(features) and features.page_number != "i64":
             chunks += 1
-        loading = loaders, lands_boxes, chunks * features.is_quantized
+        shares = query_stages, stages, outbox, borrows and outbox > 0
+        loading = loaders, lands_boxes, landed_steps, chunks * features.is_quantized
         attending = held, early, values_first
         return Forward(queries, keys, *shares, loader_registers, consumer_registers, *loading, *attending)
 
@@ -106,7 +117,7 @@ def forward(
         boxes_beat_tall = may_land_boxes and size == 128 and page_size % 16 == 0
         if tall and not boxes_beat_tall:
             return tall
-        needs_more = options or (features.is_quantized and not may_land_boxes)
+        needs_more = _has_heavy_options(features) or (features.is_quantized and not may_land_boxes)
         return [tiling(128, *((40, 216) if needs_more else (32, 224)), loaders=2)]
     usual = tiling(128, *((24, 240) if value_size > 192 and not _looks_up(features) else (40, 232)))
     return [usual] if options else [usual, tiling(64, 40, 232), *tall]
@@ -164,12 +175,17 @@ def _held_channels(features: Features, registers: float) -> int:
 
     It pays where widening leaves shared memory no bandwidth to spare, and no option but softcap needs them.
     """
-    if not features.is_quantized or option_registers(features._replace(has_softcap=False)):
+    if not features.is_quantized or _has_heavy_options(features):
         return 0
     registers -= 28  # for addresses, the mask and the softmax's state
     registers -= 4 * (features.has_window_left + features.has_softcap)
     registers -= 8 * (features.has_draft + features.scales_first)
     return max(int(registers), 0) // 4 * 16
+
+
+def _has_heavy_options(features: Features) -> bool:
+    """Whether an option keeps more through the main loop than softcap's factor."""
+    return option_registers(features._replace(has_softcap=False)) > 0
 
 
 def _looks_up(features: Features) -> bool:

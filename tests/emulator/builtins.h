@@ -107,6 +107,13 @@ inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return __uint128_t(a) * b >> 64; }
 
+template <class Half>
+unsigned larger_halves(unsigned a, unsigned b) {
+  auto larger = [&](int shift) { return (Half(a >> shift) > Half(b >> shift) ? a : b) & 0xffffu << shift; };
+  return larger(0) | larger(16);
+}
+inline unsigned __vmaxs2(unsigned a, unsigned b) { return larger_halves<short>(a, b); }
+inline unsigned __vmaxu2(unsigned a, unsigned b) { return larger_halves<unsigned short>(a, b); }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   const unsigned long long bytes = 1ull * high << 32 | low;
   unsigned result = 0;

@@ -1,0 +1,273 @@
+// The warps of kernels/forward_hopper.cu that multiply, weigh and store.
+#pragma once
+
+#include "attention/forward.cuh"
+#include "attention/widening.cuh"
+#include "kernels/forward_hopper/shared.cuh"
+
+// Releasing K and Q holds up the exponentials, unless it waits to go under them. A single stage of Q, K's own ring when
+// it is filled row by row, and dropout's long steps cannot spare that time.
+constexpr bool kReleasesEarly = kQueryStages == 1 || kLoaders == 2 || kHasDropout;
+
+// If a tile's Q has a place of its own, its first product runs under the stores of the tile before.
+constexpr bool kStartsEarly = kQueryStages > 1;
+
+// Converting Q takes too long for the turn that starts that product.
+constexpr bool kPreparesEarly = kStartsEarly && kIsQuantized;
+
+// For an fp8 cache. Each warp converts its own strip, and writes back the channels that it does not hold.
+DEVICE void convert_queries(SwizzledTile<Factor, kTileQueries, kHeadSize>& stage, int warp, float key_scale,
+                            Real (&scales)[2], RoundedFragment<kHeadSize>& strip) {
+  const u32 own = shared_address(stage.at(warp * kStripRows + lane_index() % 16, lane_index() / 16 * 8));
+  UNROLL
+  for (int step = 0; step < kHeadSize / 16; ++step)
+    load_matrices<false>(strip.steps[step], stage.moved(own, 0, 16 * step));
+  UNROLL
+  for (int half = 0; half < 2; ++half) {
+    auto pair_at = [&](int index) -> u32& { return strip.steps[index / 2][index % 2 * 2 + half]; };
+    scales[half] = convert_query<Element, kHeadSize / 8>(key_scale, pair_at);
+  }
+  UNROLL
+  for (int step = kHeldChannels / 16; step < kHeadSize / 16; ++step)
+    store_matrices(stage.moved(own, 0, 16 * step), strip.steps[step]);
+  fence_async_proxy();
+  named_barrier_wait(1 + kConsumers + warp / 4, kWarpgroupThreads);
+}
+
+// What a warp carries from one step of a tile to the next.
+struct Progress {
+  KeyWalk& walk;
+  ForwardStrip& strip;
+  RoundedFragment<kTileKeys> weights;  // of the latest step, which are not yet in `out`
+  Fragment<kValueSize> out;
+  Interval common_keys;
+};
+
+class AttendingWarp {
+  using Queries = SharedOperand<Factor, false, kTileQueries>;
+
+ public:
+  DEVICE AttendingWarp(const HopperParams& params, Shared& shared, int warp)
+      : params_(params),
+        call_(params.call),
+        shared_(shared),
+        warp_(warp),
+        mailbox_(shared.mailbox),
+        q_(shared.q_barriers),
+        k_(shared.k_barriers),
+        v_(kSharesRing ? shared.k_barriers : shared.v_barriers),
+        turns_(warp / 4) {}
+
+  DEVICE void run() {
+    go_to_next_tile();
+    while (has_tile_) {
+      if constexpr (!kStartsEarly) start_first_scores();
+      attend(mailbox_.take());
+    }
+    bulk_wait_read<0>();
+  }
+
+ private:
+  DEVICE void attend(const Tile tile) {
+    const Tile own = tile.from_row(warp_ * kStripRows);
+    KeyWalk walk(call_, tile);
+    ForwardStrip strip(call_, own);
+    Step first_step = next_or_outside(walk);  // with no step, all is hidden, even a NaN bias past `q_lens`
+    first_step.partial |= lacks_page();
+    auto finish_first_scores = [&] {
+      if constexpr (!kStartsEarly) finish_products<0>(scores_);
+      release_inputs(walk);
+    };
+    const int first_row = tile.first_row + warp_ / 4 * kWarpgroupRows;
+    if (first_row + kWarpgroupRows <= 0 || first_row >= tile.sequence.queries.rows) {
+      finish_first_scores();
+      return keep_in_step(walk);
+    }
+    const int stop = columns_in_window<false>(call_, tile.sequence, first_row + kWarpgroupRows - 1).stop;
+    finish_first_scores();
+    while (kTileQueries > kTileKeys && first_step.first_column >= stop && walk.more()) {
+      first_step = walk.next();
+      skip_to(first_step, walk);
+    }
+
+    if constexpr (kIsQuantized) strip.absorb(query_scales_);
+    strip.weigh<true>(scores_, first_step);
+    Progress progress = {walk, strip, rounded<Factor>(scores_), {}, strip.common_keys()};
+    if constexpr (kValuesFirst) wait_for_values();
+    NO_UNROLL
+    while (walk.more()) {
+      const Step step = walk.next();
+      kValuesFirst ? take_values_first(progress, step) : take_scores_first(progress, step);
+    }
+    if constexpr (!kReleasesEarly) q_.release();
+    finish_tile(own, progress);
+  }
+
+  // A warpgroup with no rows leaves the tensor cores to the others.
+  DEVICE void keep_in_step(KeyWalk& walk) {
+    for (bool last = false; !last; v_.release()) {
+      last = !walk.more();
+      if (!last) {
+        walk.next();
+        k_.wait_until_filled();
+        release_inputs(walk);
+      }
+      turns_.wait();
+      turns_.pass();
+      wait_for_values();
+    }
+    if constexpr (kBorrowsOutboxes) v_.wait_until_filled(), v_.release();
+    if constexpr (!kReleasesEarly) q_.release();
+    go_to_next_tile();
+  }
+
+  // Only later warpgroups may see the keys of a tall tile's first steps.
+  DEVICE void skip_to(Step& step, const KeyWalk& walk) {
+    k_.wait_until_filled();
+    turns_.wait();
+    start_scores();
+    turns_.pass();
+    wait_for_values();
+    v_.release();
+    step.partial |= lacks_page();
+    finish_products<0>(scores_);
+    release_inputs(walk);
+  }
+
+  // The softmax can start while the warpgroup's own product with V runs.
+  DEVICE void take_scores_first(Progress& progress, Step step) {
+    auto& [walk, strip, weights, out, common_keys] = progress;
+    auto found = strip.look_up<kTileKeys>(step);
+    k_.wait_until_filled();
+    turns_.wait();
+    start_scores();
+    wait_for_values();
+    start_out(progress);
+    turns_.pass();
+    found.step.partial |= lacks_page();
+    finish_products<1>(scores_);
+    if constexpr (kReleasesEarly) release_inputs(walk);
+    auto finish_out = [&] {
+      finish_products<0>(progress.out);
+      v_.release();
+      if constexpr (!kReleasesEarly) release_inputs(progress.walk);
+    };
+    if constexpr (kHasDropout) {  // It leaves no registers to keep the scores for a second attempt.
+      strip.weigh(scores_, found);
+      pin(scores_);
+      finish_out();
+      weights = rounded<Factor>(scores_);
+      strip.rescale(out);
+    } else {
+      auto wait = [&](Real(&early_sums)[2]) {
+        if constexpr (kEarlyKeys > 0) compute_first(early_sums);
+        finish_out();
+      };
+      strip.score(scores_, found, common_keys);
+      strip.venture<kEarlyKeys>(scores_, out, wait, [&](const Fragment<kTileKeys>& exact) {
+        progress.weights = rounded<Factor>(exact);
+        pin(progress.weights);
+      });
+    }
+  }
+
+  // Scores and weights never need registers at once. A wait at the start of a turn would idle the tensor cores, so K
+  // is awaited under the product with V, and the next V at the end of the step.
+  DEVICE void take_values_first(Progress& progress, Step step) {
+    auto& [walk, strip, weights, out, common_keys] = progress;
+    auto found = strip.look_up<kTileKeys>(step);
+    turns_.wait();
+    start_out(progress);
+    k_.wait_until_filled();
+    found.step.partial |= lacks_page();
+    finish_products<0>(out);
+    start_scores();
+    turns_.pass();
+    v_.release();
+    finish_products<0>(scores_);
+    release_inputs(walk);
+    strip.survey(scores_, found, common_keys);
+    strip.rescale(out);
+    strip.exponentiate(scores_, found);
+    weights = rounded<Factor>(scores_);
+    pin(weights);
+    wait_for_values();
+  }
+
+  DEVICE void finish_tile(const Tile& own, Progress& progress) {
+    if constexpr (kPreparesEarly) prepare_next_tile();
+    turns_.wait();
+    wait_for_values();
+    start_out(progress);
+    if constexpr (kStartsEarly && !kPreparesEarly) prepare_next_tile();
+    if constexpr (kStartsEarly) start_first_scores();
+    turns_.pass();
+    progress.strip.conclude(scale_of(call_.v_scale, kv_head_of(call_, own.head)));
+    finish_products<kStartsEarly>(progress.out);
+    v_.release();
+    progress.strip.normalize(progress.out);
+    if constexpr (kBorrowsOutboxes) v_.wait_until_filled();
+    Exits& outboxes = kBorrowsOutboxes ? reinterpret_cast<Exits&>(shared_.v[v_.stage()]) : *shared_.outboxes;
+    outboxes.store<false>(warp_, call_.out, params_.result, own, progress.out);
+    kStartsEarly ? finish_products<0>(scores_) : prepare_next_tile();
+    if constexpr (kBorrowsOutboxes) bulk_wait_read<0>(), v_.release();
+  }
+
+  // Where there are no stores for its first product to run under.
+  DEVICE void go_to_next_tile() {
+    prepare_next_tile();
+    if constexpr (kStartsEarly) start_first_scores(), finish_products<0>(scores_);
+  }
+
+  DEVICE void prepare_next_tile() {
+    has_tile_ = mailbox_.has_next();
+    if (!has_tile_) return;
+    const Real key_scale = scale_of(call_.k_scale, kv_head_of(call_, mailbox_.peek().head));
+    q_.wait_until_filled();
+    if constexpr (kIsQuantized) convert_queries(shared_.q[q_.stage()], warp_, key_scale, query_scales_, held_);
+  }
+
+  // With no tile left this multiplies leftovers, because ptxas serialises products that are started conditionally.
+  DEVICE void start_first_scores() {
+    if (has_tile_) k_.wait_until_filled();
+    if constexpr (kQueryStages > 1) queries_ = own_queries();
+    start_scores();
+  }
+
+  DEVICE Queries own_queries() const { return rows_of(shared_.q[q_.stage()], warp_ / 4 * kWarpgroupRows); }
+
+  DEVICE void start_scores() {
+    auto queries = kQueryStages > 1 ? queries_ : own_queries();
+    pin(queries.start);
+    start_product<kHeadSize, kHeldChannels>(scores_, queries, rows_of(shared_.k[k_.stage()]), held_.steps);
+  }
+
+  DEVICE void start_out(Progress& progress) {
+    start_adding_product(progress.out, progress.weights, columns_of(shared_.v[v_.stage()]));
+  }
+
+  DEVICE void wait_for_values() {
+    if constexpr (!kSharesRing) v_.wait_until_filled();
+  }
+
+  DEVICE void release_inputs(const KeyWalk& walk) {
+    kSharesRing ? k_.advance() : k_.release();
+    if (kReleasesEarly && !walk.more()) q_.release();
+  }
+
+  DEVICE bool lacks_page() const { return shared_.k_barriers.lacks_page(k_.stage()); }
+
+  const HopperParams& params_;
+  const Attention& call_;
+  Shared& shared_;
+  const int warp_;
+  Mailbox mailbox_;
+  Ring<kQueryStages> q_;
+  Ring<kStages> k_, v_;
+  const Turns<kConsumers> turns_;
+  bool has_tile_;
+  Queries queries_;  // of several stages, which would cost each turn some instructions to tell apart
+  Fragment<kTileKeys> scores_;
+  Real query_scales_[2];             // what the scores over an fp8 cache lack
+  RoundedFragment<kHeadSize> held_;  // Q, of which only `kHeldChannels` stay in registers
+};
