@@ -27,7 +27,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def loads_rows(builder: Builder) -> bool:
-    return hopper_tiling.loads_rows(builder.features, _page_size(builder))
+    return hopper_tiling.loads_rows(*compiled_sizes(builder.problem), builder.features, _page_size(builder))
 
 
 def _page_size(builder: Builder) -> int:

@@ -48,16 +48,17 @@ class Backward(NamedTuple):
     consumer_registers: int
 
 
-def loads_rows(features: Features, page_size: int) -> bool:
-    """Whether warps fill the stages. The copy engine cannot widen fp8, and is slower with boxes of under 16 rows."""
-    return features.is_quantized or page_size % 16 != 0
+def loads_rows(head_size: int, value_size: int, features: Features, page_size: int) -> bool:
+    """Whether warps fill the stages. The copy engine cannot widen fp8, and is slower with many small boxes."""
+    return features.is_quantized or page_size % (8 if max(head_size, value_size) <= 64 else 16) != 0
 
 
 def forward(
     head_size: int, value_size: int, features: Features, page_size: int = 0, packed: bool = False
 ) -> list[Forward]:
     """The tilings that lengths may choose among. Keys without pages have a `page_size` of 0."""
-    size, options, by_rows = max(head_size, value_size), option_registers(features), loads_rows(features, page_size)
+    size, options = max(head_size, value_size), option_registers(features)
+    by_rows = loads_rows(head_size, value_size, features, page_size)
     key_bytes = _row_bytes(head_size, value_size)
     may_land_boxes = features.is_quantized and page_size % 8 == 0 and min(head_size, value_size) > 64
     # Of a key that waits to be widened. Boxes take whole slabs.
