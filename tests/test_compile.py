@@ -170,3 +170,11 @@ def test_a_ring_of_rows_that_keys_and_values_share_has_four_stages():
         (tiling,) = hopper_tiling.forward(head_size, value_size, Features(is_quantized=is_quantized), page_size=1)
         assert tiling.outbox_columns in (0, 64, 128), (head_size, value_size, tiling)
         assert tiling.loaders == 2 or tiling.stages == 4, (head_size, value_size, tiling)
+
+
+def test_the_landed_steps_of_fp8_divide_its_ring():
+    sizes = range(16, 257, 16)
+    for head_size, value_size, page_size, has_softcap in itertools.product(sizes, sizes, [0, 1, 8, 16], [False, True]):
+        features = Features(is_quantized=True, has_softcap=has_softcap)
+        (tiling,) = hopper_tiling.forward(head_size, value_size, features, page_size)
+        assert tiling.stages % tiling.landed_steps == 0, (head_size, value_size, tiling)

@@ -108,7 +108,7 @@ def test_tiles_over_a_cache_in_groups_of_three_sizes(backend, variant, monkeypat
 
 
 @on_hopper
-@pytest.mark.parametrize("variant", [PAGED, MIXED, FP8_CACHE])
+@pytest.mark.parametrize("variant", [PAGED, MIXED, FP8_CACHE, LARGE_FP8])
 @pytest.mark.parametrize("page_size", [8, 24])
 def test_pages_that_hold_the_smallest_boxes(backend, variant, page_size):
     case = CacheCase(variant, (140, 140), (140, 333), kv_heads=1, group=1, page_size=page_size, stray_pages=True)

@@ -30,7 +30,7 @@ DEVICE void widen_step(SwizzledTile<Factor, kTileKeys, kChannels>& stage, const 
   }
 }
 
-// Single rows land a step early. Each thread widens its own, and only then may ask for others in their place.
+// Single rows land `kLandedSteps` early. Each thread widens its own, and only then may ask for others in their place.
 template <int kChannels, int kFirstPiece>
 class Fp8RowFeed : public RowSource<kChannels> {
   using RowSource<kChannels>::warp_;

@@ -88,6 +88,7 @@ def forward(
         landed_steps = 2 if features.is_quantized and has_room else 1
         room = _TILE_BYTES - landed_steps * keys * landing_bytes
         query_stages, stages, outbox = _share_out(room, q_bytes, keys * key_bytes, queries, outbox, stages)
+        stages -= stages % landed_steps  # a stage always has the same place in the landing
         borrows = loaders == 2 and not outbox
         if borrows:
             outbox = keys * _row_bytes(value_size) // (queries * _row_bytes(64)) * 64
