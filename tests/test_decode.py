@@ -14,6 +14,7 @@ from support.variants import (
     ALL_SPLIT,
     CACHE_OPTIONS,
     CACHE_POOL,
+    CAPPED_FP8,
     DENSE_CACHE,
     FP8_CACHE,
     LARGE_FP8,
@@ -67,11 +68,20 @@ def test_long_prompt_chunks_on_fp8_pages_with_any_scales(backend, variant, page_
     check_decode(unchecked(backend), q, *arrays, normal=False, **options)
 
 
+@pytest.mark.parametrize("variant", [CAPPED_FP8])
+@pytest.mark.parametrize("scale", [1e30, -1e30])
+def test_a_zero_product_over_fp8_stays_zero_under_a_cap_that_all_others_reach(backend, variant, scale):
+    q, k_cache, *arrays, options = CacheCase(variant, (70,), (100,), kv_heads=1, group=1).decode()
+    k_cache[:, 3] = 0
+    q = np.sign(q) * q.dtype.type(1e15)
+    check_decode(backend, q, k_cache, *arrays, normal=False, **options | {"scale": scale})
+
+
 @pytest.mark.parametrize(
     "variant",
     [
         variant("float16", sizes, options)
-        for sizes in [(208, 80), (80, 208), (32, 32), (224, 208), (256, 256)]
+        for sizes in [(208, 80), (80, 208), (64, 192), (32, 32), (224, 208), (256, 256)]
         for options in ("causal fp8", "causal paged fp8")
     ],
 )

@@ -32,10 +32,9 @@ class ScoreChange {
   DEVICE void absorb(const Real (&scales)[2]) { lacking_[0] = scales[0], lacking_[1] = scales[1]; }
 
   DEVICE Score operator()(Real product, BiasElement bias, int first_column, int half, int slot) const {
-    // What is lacking can join the cap's own factor, unless an extreme cap has made that one tiny.
     Score score = {kScalesFirst ? product * lacking_[half] : product, 1};
     if constexpr (kHasSoftcap) {
-      score.value = hyperbolic_tangent(score.value * (factors(call_).inside_cap * (kScalesFirst ? 1 : lacking_[half])));
+      score.value = hyperbolic_tangent(score.value * inside_cap(half));
       score.derivative = 1 - score.value * score.value;
     }
     if constexpr (kScalesFirst) score.value *= factors(call_).before_adding;
@@ -51,6 +50,13 @@ class ScoreChange {
 
  private:
   static constexpr float kHidingBias = kSame<BiasElement, float16> ? -65504.f : -1e8f;
+
+  // What is lacking can join the cap's own factor, unless an extreme cap has made that one tiny. The two together must
+  // stay finite, or a product of 0 would become NaN.
+  DEVICE Real inside_cap(int half) const {
+    const Real own = factors(call_).inside_cap;
+    return kScalesFirst || !kIsQuantized ? own : clamp<Real>(own * lacking_[half], -3e38f, 3e38f);
+  }
 
   const Attention& call_;
 
