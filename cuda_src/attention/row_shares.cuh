@@ -85,8 +85,13 @@ struct OwnPlaces {
         landing(kept(landing.own_address())),
         stage(kept(shared_address(any.at(row_in_first_turn(), channel_in_piece())) - shared_address(&any))) {}
 
-  // Call it for each tile, or all that follows from them takes registers too.
-  DEVICE void renew() { pin(row), pin(landing), pin(stage); }
+  // Call it for each tile, or all that follows from them takes registers too. With two landed steps and no window,
+  // pinning `landing` makes ptxas 13.4 and later spill.
+  DEVICE void renew() {
+    pin(row);
+    if constexpr (kLandedSteps == 1 || kHasWindowLeft) pin(landing);
+    pin(stage);
+  }
 
   static DEVICE u32 kept(u32 value) { return __shfl_sync(kAllLanes, value, lane_index()); }
 };
