@@ -5,25 +5,35 @@
 #include "attention/row_loads.cuh"
 #include "tile/tensor_rows.cuh"
 
+template <int kChannels>
+DEVICE bool is_stub(int piece) {
+  return kHasStubs<kChannels> && piece == kRowPieces<kChannels> - 1;
+}
+
 // Widens this thread's chunks of a step, which lie at `landed(turn, piece)`. Those past the end of a row go along,
 // which is faster than skipping them. They fill a part of the stage's last slab that no product reads.
 template <int kChannels, class Landed>
 DEVICE void widen_step(SwizzledTile<Factor, kTileKeys, kChannels>& stage, const LoadingWarp& warp, Landed landed) {
   constexpr int kPieces = kRowPieces<kChannels>, kItems = kKeyTurns * kPieces;
-  auto has = [&](int item) { return item < kItems && has_turn(warp.index, item / kPieces); };
+  auto has = [&](int item) {
+    const int turn = item / kPieces;
+    return item < kItems && has_turn(warp.index, turn) && !(is_stub<kChannels>(item % kPieces) && turn % 2);
+  };
   Chunk chunks[kLandedChunks];
   auto read = [&](int item) {
     if (has(item)) chunks[item % kLandedChunks] = *landed(item / kPieces, item % kPieces);
   };
   UNROLL
   for (int item = 0; item < kLandedChunks; ++item) read(item);
-  const u32 first = shared_address(&stage) + warp.own.stage;
+  const u32 usual = shared_address(&stage) + warp.own.stage, stub = shared_address(&stage) + warp.own.stub.stage;
   UNROLL
   for (int item = 0; item < kItems; ++item) {
     const Chunk chunk = chunks[item % kLandedChunks];
+    const int piece = item % kPieces;
+    const u32 first = is_stub<kChannels>(piece) ? stub : usual;
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      void* wide = stage.moved(first, rows_to_turn(item / kPieces), item % kPieces * kPieceChannels + 8 * half);
+      void* wide = stage.moved(first, rows_to_turn(item / kPieces), piece * kPieceChannels + 8 * half);
       if (has(item)) *static_cast<Chunk*>(wide) = widen_eight(chunk[2 * half], chunk[2 * half + 1]);
     }
     read(item + kLandedChunks);
@@ -31,6 +41,7 @@ DEVICE void widen_step(SwizzledTile<Factor, kTileKeys, kChannels>& stage, const 
 }
 
 // Single rows land `kLandedSteps` early. Each thread widens its own, and only then may ask for others in their place.
+// A later turn's stub lands with the lane that widens it.
 template <int kChannels, int kFirstPiece>
 class Fp8RowFeed : public RowSource<kChannels> {
   using RowSource<kChannels>::warp_;
@@ -42,13 +53,19 @@ class Fp8RowFeed : public RowSource<kChannels> {
   DEVICE void ask(int stage) const {
     u32 own = own_landing(stage);
     pin(own);  // or each place takes a register through the loop
-    this->copy([&](int turn, int piece) { return landed(own, turn, piece); });
+    if constexpr (kHasStubs<kChannels>) __syncwarp();
+    this->copy([&](int turn, int piece) {
+      constexpr u32 kToWidener = (kStubTwist * kRowLanes + 2) * sizeof(Chunk);
+      return is_stub<kChannels>(piece) && turn % 2 ? landed(own ^ kToWidener, turn - 1, piece)
+                                                   : landed(own, turn, piece);
+    });
   }
 
   // `kLater` groups of copies have been started since this feed's.
   template <int kLater>
   DEVICE void fill(int stage) const {
     cp_async_wait<kLater>();
+    if constexpr (kHasStubs<kChannels>) __syncwarp();
     widen_step(stages_[stage], warp_, [&](int turn, int piece) { return landed(own_landing(stage), turn, piece); });
   }
 
@@ -97,7 +114,8 @@ class Fp8BoxFeed {
     warp_.arrivals.wait_until_filled();
     widen_step(stages_[stage], warp_, [&](int turn, int piece) {
       const int channel = (kFirstPiece + piece) * kPieceChannels;
-      return static_cast<Chunk*>(Boxes::moved(warp_.own.landing, rows_to_turn(turn), channel));
+      const u32 first = is_stub<kChannels>(piece) ? warp_.own.stub.landing : warp_.own.landing;
+      return static_cast<Chunk*>(Boxes::moved(first, rows_to_turn(turn), channel));
     });
     warp_.arrivals.advance();
   }

@@ -29,6 +29,12 @@ constexpr int kRowPieces = ceil_div(kChannels, kPieceChannels);
 template <int kChannels>
 constexpr int kLandedPieces = kRowPieces<kChannels> + (kLandsBoxes && kRowPieces<kChannels> % 2);
 
+// A last piece of fp8 that needs only half a quad is a stub. Two turns widen theirs at once: the upper half of each
+// quad takes a stub of the later turn, from the row `^ kStubTwist`, which keeps it off the banks of the others.
+template <int kChannels>
+constexpr bool kHasStubs = kIsQuantized && kTileKeys % (2 * kTurnKeys) == 0 && (kChannels - 1) % kPieceChannels < 32;
+constexpr int kStubTwist = 6;
+
 // Two neighbouring quads share a pass of shared memory. Rows r and r ^ 5 keep them on different banks, both where they
 // read a swizzled box and where they write a stage.
 DEVICE int row_in_first_turn() {
@@ -40,6 +46,18 @@ DEVICE int row_in_first_turn() {
 DEVICE int rows_to_turn(int turn) { return turn / kBoxTurns * kBoxTurns * kTurnKeys + turn % kBoxTurns * 8; }
 
 DEVICE int channel_in_piece() { return lane_index() % kRowLanes * kChunkChannels; }
+
+// Where in two turns' rows a thread's chunk lies.
+struct Spot {
+  int row, channel;
+};
+
+DEVICE Spot usual_spot() { return {row_in_first_turn(), channel_in_piece()}; }
+
+DEVICE Spot stub_spot() {
+  const auto [row, channel] = usual_spot();
+  return channel < 32 ? Spot{row, channel} : Spot{(row ^ kStubTwist) + rows_to_turn(1), channel - 32};
+}
 
 DEVICE int row_to_look_up() {
   if constexpr (kLandsBoxes) return warp_index() % 4 * kBoxKeys;
@@ -67,23 +85,36 @@ struct alignas(1024) Landing {
     for (RingBarriers<1>& barriers : arrivals) barriers.initialize(1, 1);
   }
 
-  DEVICE u32 own_address() {
+  DEVICE u32 own_address(Spot spot) {
     auto& boxes = reinterpret_cast<SwizzledTile<CacheElement, kTileKeys, kHeadSize>&>(chunks);
-    if constexpr (kLandsBoxes) return shared_address(boxes.at(row_in_first_turn(), channel_in_piece()));
+    if constexpr (kLandsBoxes) return shared_address(boxes.at(spot.row, spot.channel));
     return shared_address(chunks) + threadIdx.x % 128 * sizeof(Chunk);
   }
 };
 
-// What a thread has for itself in every step. Unless these pass through a shuffle, ptxas works them out anew each time.
-struct OwnPlaces {
-  u32 row;      // to look up
-  u32 landing;  // the address of its first chunk in the landing
-  u32 stage;    // the place of that chunk in any stage, in bytes from its start
+// Unless what a thread has for itself passes through a shuffle, ptxas works it out anew in every step.
+DEVICE u32 kept(u32 value) { return __shfl_sync(kAllLanes, value, lane_index()); }
+
+// Of a thread's first chunk.
+struct Places {
+  u32 landing;  // an address
+  u32 stage;    // in bytes from the start of any
+
+  DEVICE Places(Spot spot, Landing& landing, SwizzledTile<Factor, kTileKeys, kHeadSize>& any)
+      : landing(kept(landing.own_address(spot))),
+        stage(kept(shared_address(any.at(spot.row, spot.channel)) - shared_address(&any))) {}
+};
+
+struct OwnPlaces : Places {
+  static constexpr bool kAnyStubs = kHasStubs<kHeadSize> || kHasStubs<kValueSize>;
+
+  u32 row;  // to look up
+  Places stub;
 
   DEVICE OwnPlaces(Landing& landing, SwizzledTile<Factor, kTileKeys, kHeadSize>& any)
-      : row(kept(row_to_look_up())),
-        landing(kept(landing.own_address())),
-        stage(kept(shared_address(any.at(row_in_first_turn(), channel_in_piece())) - shared_address(&any))) {}
+      : Places(usual_spot(), landing, any), row(kept(row_to_look_up())), stub(*this) {
+    if constexpr (kAnyStubs) stub = {stub_spot(), landing, any};
+  }
 
   // Call it for each tile, or all that follows from them takes registers too. With two landed steps and no window,
   // pinning `landing` makes ptxas 13.4 and later spill.
@@ -91,9 +122,9 @@ struct OwnPlaces {
     pin(row);
     if constexpr (kLandedSteps == 1 || kHasWindowLeft) pin(landing);
     pin(stage);
+    if constexpr (kAnyStubs) pin(stub.stage);
+    if constexpr (kAnyStubs && kLandsBoxes) pin(stub.landing);
   }
-
-  static DEVICE u32 kept(u32 value) { return __shfl_sync(kAllLanes, value, lane_index()); }
 };
 
 // What the feeds of one warp share.
