@@ -42,7 +42,9 @@ def schedule(problem: Problem, device: Device, tile_rows: int, key_rows: bool, s
             row_bytes = sharing * (row_bytes + 4 * problem.head_size)
         result.group *= max(1, int(device.l2_bytes * L2_SHARE) // max(streamed * row_bytes, 1))
     result.group = result.last_group = max(1, min(result.group, result.units))
-    if uneven and not problem.packed and result.tickets:
+    # The few tiles of a prompt chunk are about equally long, and sorting them only parts those that read the same keys.
+    is_chunk = not key_rows and length <= min(streamed // 4, 2048)
+    if uneven and not problem.packed and result.tickets and not is_chunk:
         # A long tile that starts late ends alone, so the last group has waves of them, even if it spills from L2.
         # Tiles of keys stream more bytes, and can afford only one wave.
         wanted = ceil_div((1 if key_rows else 3) * device.multiprocessors, result.tiles)
