@@ -46,6 +46,13 @@ def test_hopper_head_sizes(sizes, backward):
     assert_clean(problem(*sizes, backward=backward, backend="hopper"))
 
 
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_hopper_tiles_of_several_heads(size):
+    plain = problem(size, backend="hopper", window=(None, 0))
+    one_head = plain.arrays["k"]._replace(shape=(2, 300, 1, size))
+    assert_clean(dataclasses.replace(plain, arrays={**plain.arrays, "k": one_head, "v": one_head}))
+
+
 @passes
 @pytest.mark.parametrize("option", OPTIONS)
 def test_hopper_options(option, backward):
@@ -121,6 +128,12 @@ def test_append_and_merge(architecture):
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 def test_long_queries_over_pages(head_size, page_size, given):
     assert_clean(offline.decode_problem(head_size, tokens=300, page_size=page_size, given=given))
+
+
+@pytest.mark.parametrize("page_size", [1, 16])
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_long_queries_over_fp8_pages_with_one_head_to_a_tile(head_size, page_size):
+    assert_clean(offline.decode_problem(head_size, tokens=300, group=1, page_size=page_size, given=("k_scale",)))
 
 
 @pytest.mark.parametrize("page_size", [1, 16])

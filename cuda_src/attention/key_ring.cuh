@@ -5,7 +5,12 @@
 #include "tile/pipeline.cuh"
 #include "tile/swizzled.cuh"
 
-using KeyWalk = Walk<false, kTileQueries, kTileKeys>;
+// A tile has the same tokens of `kTileHeads` query heads that read one KV head, one head after the other. Fewer tokens
+// leave less of its steps beyond a causal edge or a window.
+constexpr int kTileTokens = kTileQueries / kTileHeads;
+static_assert(kTileTokens % kStripRows == 0 && (kTileHeads == 1 || !kHasMask));
+
+using KeyWalk = Walk<false, kTileTokens, kTileKeys>;
 
 template <int kColumns>
 using KeyStages = SwizzledTile<Factor, kTileKeys, kColumns>[kStages];

@@ -45,12 +45,12 @@ class Mailbox {
   // The block's own number comes first, then whichever ticket is next when it is asked for, until none is left.
   // This warp calls `posted(tile)` after mailing each. If others wait for that work, `kHurries` hides the draw under
   // it.
-  template <bool kKeyRows, int kRows, bool kHurries = false, class Posted>
+  template <bool kKeyRows, int kRows, bool kHurries = false, int kHeads = 1, class Posted>
   DEVICE void serve(const Attention& call, Posted posted) {
     int drawn;
     for (int ticket = blockIdx.x; ticket < call.schedule.tickets;
          ticket = gridDim.x + __shfl_sync(kAllLanes, drawn, 0)) {
-      const Tile tile = locate<kKeyRows, kRows>(call, ticket);
+      const Tile tile = locate<kKeyRows, kRows, kHeads>(call, ticket);
       const bool is_early = kHurries && may_draw_early<kKeyRows, kRows>(call, tile, ticket);
       if (is_early) drawn = draw_after(call.schedule, ticket);
       if (has_rows<kKeyRows>(tile)) {
@@ -102,8 +102,8 @@ class Mailbox {
   Ring<2> ring_;
 };
 
-DEVICE TensorRows query_rows(const Tile& tile) {
-  return {tile.sequence.batch(), tile.head, tile.sequence.queries.begin, tile.sequence.queries.length};
+DEVICE TensorRows query_rows(const Tile& tile, int later_heads = 0) {
+  return {tile.sequence.batch(), tile.head + later_heads, tile.sequence.queries.begin, tile.sequence.queries.length};
 }
 
 DEVICE TensorRows key_rows(const Tile& tile) {

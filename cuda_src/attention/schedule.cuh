@@ -53,8 +53,8 @@ DEVICE u32 quotient(u32 value, u32 divisor, Divisor fast) { return kIsCached ? d
 
 // The heads of all sequences form groups whose streamed rows fit L2 together. Inside a group the tiles with the most
 // causal work come first. The one smaller group comes before all others, and the last may be larger, so that the last
-// tiles to run are short.
-template <bool kKeyRows, int kRows>
+// tiles to run are short. A tile of several heads is known by the first.
+template <bool kKeyRows, int kRows, int kHeads = 1>
 DEVICE Tile locate(const Attention& call, int ticket) {
   const Schedule& schedule = call.schedule;
   const u32 tiles = schedule.tiles, left = schedule.tickets - 1 - ticket;
@@ -66,7 +66,7 @@ DEVICE Tile locate(const Attention& call, int ticket) {
   const Divisor per_rank = size < whole ? schedule.per_first_rank : later ? schedule.per_rank : schedule.per_last_rank;
   const u32 place = left - first * tiles, rank = quotient(place, size, per_rank), unit = first + place - rank * size;
   const int number = kKeyRows ? tiles - 1 - rank : rank;
-  if constexpr (kPacked) return locate_packed<kKeyRows, kRows>(call, unit, number);
+  if constexpr (kPacked) return locate_packed<kKeyRows, kRows>(call, unit * kHeads, number);
 
   // The sequences of one head run together if they share a bias.
   static_assert(!kHasBias || !kIsCached);
@@ -75,7 +75,7 @@ DEVICE Tile locate(const Attention& call, int ticket) {
   const int outer = quotient(unit, count, schedule.per_sequence), inner = unit - outer * count;
   const int index = by_head ? inner : outer, head = by_head ? outer : inner;
   const Side queries = {0, call.q_length, call.q_length}, keys = {0, call.kv_length, call.kv_length};
-  return {read_sequence(call, index, queries, keys), head, schedule.first_row + number * kRows};
+  return {read_sequence(call, index, queries, keys), head * kHeads, schedule.first_row + number * kRows};
 }
 
 // Only packed batches have tickets that stand for no rows.

@@ -2,9 +2,9 @@
 //
 // Warps. The first finds the tiles, mails them to all others and loads Q. The next two load K and V through the copy
 // engine. Where a cache is fp8 or must go row by row, the whole first warpgroup does all of that, or a second one
-// takes over K and the finding. Each further warpgroup owns 64 queries of the tile. They take turns on the tensor
-// cores: in its turn, a warpgroup multiplies Q with one key tile and the weights of the one before with V, and then it
-// computes the new weights.
+// takes over K and the finding. Each further warpgroup owns 64 queries of the tile, which may be of several heads. They
+// take turns on the tensor cores: in its turn, a warpgroup multiplies Q with one key tile and the weights of the one
+// before with V, and then it computes the new weights.
 //
 // Shared memory. A ring each for Q, K and V. An outbox for each warp's output, or else V's ring lends a stage for
 // them after each tile. For an fp8 cache, a place where rows land.

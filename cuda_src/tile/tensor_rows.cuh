@@ -45,9 +45,10 @@ struct TensorRows {
     }
   }
 
-  template <class T, int kRows, int kColumns>
+  // Asks L2 for one of the `kBoxes` that fill the tile.
+  template <int kBoxes = 1, class T, int kRows, int kColumns>
   DEVICE void prefetch(const SwizzledTile<T, kRows, kColumns>& tile, const RowMap& map, int first) const {
-    const Coordinates at = coordinates<kRows>(map, first);
+    const Coordinates at = coordinates<kRows / kBoxes>(map, first);
     UNROLL
     for (int slab = 0; slab < tile.kSlabs; ++slab) {
       tma_prefetch(map.map, slab * kSlabElements, at.inner, at.outer, kWrap, at.plane);

@@ -72,8 +72,8 @@ class Builder:
         common = {**shape_constants(self.problem), **features._asdict(), "batch_axes": batch_axes}
         return Program(name, structure, {**common, **constants}, threads, **more)
 
-    def schedule(self, tile_rows: int, key_rows: bool = False) -> params.Schedule:
-        return schedule(self.problem, self.device, tile_rows, key_rows, self.shares)
+    def schedule(self, tile_rows: int, key_rows: bool = False, tile_heads: int = 1) -> params.Schedule:
+        return schedule(self.problem, self.device, tile_rows, key_rows, self.shares, tile_heads)
 
     def launch(self, program: Program, blocks: int, schedule: params.Schedule | None = None) -> Launch:
         """Appends a launch of such a kernel, with the whole call described."""

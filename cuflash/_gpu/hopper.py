@@ -39,17 +39,26 @@ def forward(builder: Builder) -> None:
     builder.device.preload([_forward_program(builder, tiling) for tiling in tilings])
 
     tiling = hopper_choice.fastest(builder, tilings)
-    maps = {"q": ("q", tiling.tile_queries), "result": ("out", 16)}
+    maps = {"q": ("q", tiling.tile_tokens), "result": ("out", 16)}
     if _box_keys(builder, tiling) > 1:
         maps |= {name: (name, _box_keys(builder, tiling)) for name in ("k", "v")}
-    launch = _launch(builder, _forward_program(builder, tiling), maps, builder.schedule(tiling.tile_queries))
+    order = builder.schedule(tiling.tile_tokens, tile_heads=tiling.tile_heads)
+    launch = _launch(builder, _forward_program(builder, tiling), maps, order)
     if loads_rows(builder):
         launch.params.k_steps, launch.params.v_steps = (row_steps(builder.operands[name].spec) for name in "kv")
 
 
 def _forward_tilings(builder: Builder) -> list[hopper_tiling.Forward]:
     problem = builder.problem
-    tilings = hopper_tiling.forward(*compiled_sizes(problem), builder.features, _page_size(builder), problem.packed)
+    # Heads gain from sharing a tile only where it meets an edge.
+    has_edges = builder.features.is_cached or problem.packed or problem.window != (None, None)
+    tilings = hopper_tiling.forward(
+        *compiled_sizes(problem),
+        builder.features,
+        _page_size(builder),
+        problem.packed,
+        builder.group if has_edges else 1,
+    )
     # A tiling shapes the sums, so the batch must then have no say in it.
     return tilings[:1] if isinstance(problem, Decode) and problem.batch_invariant else tilings
 

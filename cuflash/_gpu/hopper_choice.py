@@ -15,7 +15,9 @@ _SMALL_HEAD_KEY_TIMES = _KEY_TIMES | {3: 2.65}  # Shorter products leave more wa
 # Where tiles read the same keys at once, L2 has bandwidth to spare, and a tall tile gains nothing by loading less.
 _IN_STEP_KEY_TIMES = _KEY_TIMES | {3: 3.04}
 _TILE_KEYS = 128  # starting and ending a tile take about as long as these
-_SAMPLED_TILES = 8
+# Fitted to tall tiles of several heads, which take less for that, but lose a part of one more wave.
+_SHARED_TILE_KEYS, _SHARED_TILE_WAVES = 108, 0.25
+_SAMPLED_TILES = 8  # for each head of a tile
 _FEW_KEYS = 7  # for each multiprocessor: near where the two ways of the backward pass tie on an H100
 
 
@@ -34,20 +36,21 @@ def sees_few_keys(builder: Builder) -> bool:
 
 
 def _duration(builder: Builder, tiling: Forward) -> float:
-    problem, rows, keys = builder.problem, tiling.tile_queries, tiling.tile_keys
-    schedule, length = builder.schedule(rows), _usual_lengths(problem)[0]
-    key_times = _key_times(problem)
+    problem, rows, keys = builder.problem, tiling.tile_tokens, tiling.tile_keys
+    schedule, length = builder.schedule(rows, tile_heads=tiling.tile_heads), _usual_lengths(problem)[0]
+    key_times, is_shared = _key_times(problem), tiling.tile_heads > 1 and tiling.tile_queries > 128
 
     def of_tile(first: int) -> float:
         own = range(max(first, 0), min(first + rows, length))
         seen = _keys_seen(problem, own.start, own.stop - 1)
         steps = ceil_div(seen.stop, keys) - seen.start // keys if seen else 1
-        return (steps * keys + _TILE_KEYS) * key_times[ceil_div(len(own), 64)]
+        at_work = min(ceil_div(len(own), 64) * tiling.tile_heads, tiling.tile_queries // 64)
+        return (steps * keys + (_SHARED_TILE_KEYS if is_shared else _TILE_KEYS)) * key_times[at_work]
 
     if not schedule.tickets:
         return 0
     firsts = range(schedule.first_row, length, rows)
-    count = min(len(firsts), _SAMPLED_TILES)
+    count = min(len(firsts), _SAMPLED_TILES * tiling.tile_heads)
     times = [of_tile(firsts[(2 * sample + 1) * len(firsts) // (2 * count)]) for sample in range(count)]
     times.sort(reverse=True)
     tiles = schedule.units * len(firsts) * (problem.q_length / length if problem.packed else 1)
@@ -57,6 +60,7 @@ def _duration(builder: Builder, tiling: Forward) -> float:
     # Some multiprocessor gets as many tiles as there are waves, and none shorter than the first of the last wave.
     rounds = 1 if problem.packed else math.ceil(waves)
     first_of_last_wave = times[int((rounds - 1) / max(waves, 1) * count)]
+    waves += is_shared * _SHARED_TILE_WAVES
     return max(waves * sum(times) / count, times[0], rounds * first_of_last_wave)
 
 

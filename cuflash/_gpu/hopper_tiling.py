@@ -14,6 +14,7 @@ _TILE_BYTES = SHARED_BYTES - 2048  # the rest goes to barriers, the mailbox and 
 class Forward(NamedTuple):
     tile_queries: int
     tile_keys: int
+    tile_heads: int  # of one KV head; they have equal shares of the queries
     query_stages: int
     stages: int
     outbox_columns: int
@@ -27,6 +28,10 @@ class Forward(NamedTuple):
     held_channels: int  # of Q, in registers
     early_keys: int  # whose exponentials run under the warpgroup's own product with V
     values_first: bool  # that product ends before the next scores begin, which then take the weights' registers
+
+    @property
+    def tile_tokens(self) -> int:
+        return self.tile_queries // self.tile_heads
 
 
 class Backward(NamedTuple):
@@ -54,9 +59,12 @@ def loads_rows(head_size: int, value_size: int, features: Features, page_size: i
 
 
 def forward(
-    head_size: int, value_size: int, features: Features, page_size: int = 0, packed: bool = False
+    head_size: int, value_size: int, features: Features, page_size: int = 0, packed: bool = False, group: int = 1
 ) -> list[Forward]:
-    """The tilings that lengths may choose among. Keys without pages have a `page_size` of 0."""
+    """The tilings that lengths may choose among.
+
+    Keys without pages have a `page_size` of 0. A tile may take its queries from several of `group` heads.
+    """
     size, options = max(head_size, value_size), option_registers(features)
     by_rows = loads_rows(head_size, value_size, features, page_size)
     key_bytes = _row_bytes(head_size, value_size)
@@ -110,17 +118,19 @@ def forward(
         shares = query_stages, stages, outbox, borrows and outbox > 0
         loading = loaders, lands_boxes, landed_steps, chunks * features.is_quantized
         attending = held, early, values_first
-        return Forward(queries, keys, *shares, loader_registers, consumer_registers, *loading, *attending)
+        heads = _tile_heads(queries, keys, features, group)
+        return Forward(queries, keys, heads, *shares, loader_registers, consumer_registers, *loading, *attending)
 
     tall = []
     if size <= 128 and not options:
         tall = [tiling(256, 32, 112) if size <= 64 else tiling(192, *((56, 152) if landing_bytes else (32, 160)))]
     if by_rows:  # One warpgroup keeps up with single rows only if each serves many queries.
-        boxes_beat_tall = may_land_boxes and size == 128 and page_size % 16 == 0
-        if tall and not boxes_beat_tall:
+        boxes_rival_tall = may_land_boxes and size == 128 and page_size % 16 == 0
+        if tall and not boxes_rival_tall:
             return tall
         needs_more = _has_heavy_options(features) or (features.is_quantized and not may_land_boxes)
-        return [tiling(128, *((40, 216) if needs_more else (32, 224)), loaders=2)]
+        two_loaders = tiling(128, *((40, 216) if needs_more else (32, 224)), loaders=2)
+        return [two_loaders, *(one for one in tall if one.tile_heads > 1)]
     usual = tiling(128, *((24, 240) if value_size > 192 and not _looks_up(features) else (40, 232)))
     return [usual] if options else [usual, tiling(64, 40, 232), *tall]
 
@@ -170,6 +180,18 @@ def option_registers(features: Features) -> int:
     """About how many registers the options keep through the main loop."""
     scores = features.has_bias + features.has_alibi + features.has_softcap + features.has_dropout
     return 8 * (scores + features.has_mask + features.has_range)
+
+
+def _tile_heads(queries: int, keys: int, features: Features, group: int) -> int:
+    """As many as leave each head about the tokens of one warpgroup.
+
+    That saves steps only if they are narrower than the tile, but over a cache there may also be too few tokens to fill
+    it. A `mask` lets each head skip other steps.
+    """
+    if features.has_mask or (keys >= queries and not features.is_cached):
+        return 1
+    counts = {64: (), 128: (2,), 192: (3, 4), 256: (4, 2)}[queries]
+    return next((heads for heads in counts if group % heads == 0), 1)
 
 
 def _held_channels(features: Features, registers: float) -> int:

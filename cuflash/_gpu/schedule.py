@@ -24,11 +24,17 @@ def tile_count(problem: Problem, length: int, tile_rows: int) -> int:
     return length // tile_rows + segment_count(problem) if problem.packed else ceil_div(length, tile_rows)
 
 
-def schedule(problem: Problem, device: Device, tile_rows: int, key_rows: bool, shares: int) -> Schedule:
-    """Tiles of queries that stream keys, or with `key_rows` the reverse. Each KV head has `shares` of the latter."""
+def schedule(
+    problem: Problem, device: Device, tile_rows: int, key_rows: bool, shares: int, tile_heads: int
+) -> Schedule:
+    """Tiles of queries that stream keys, or with `key_rows` the reverse.
+
+    Each KV head has `shares` of the latter. One of the former has `tile_rows` of each of its `tile_heads`.
+    """
     length, streamed = (problem.kv_length, problem.q_length) if key_rows else (problem.q_length, problem.kv_length)
-    sharing = ceil_div(problem.q_heads, max(problem.kv_heads * (shares if key_rows else 1), 1))
-    result = _schedule(problem, length, tile_rows, problem.kv_heads * shares if key_rows else problem.q_heads)
+    q_heads = problem.q_heads // tile_heads
+    sharing = ceil_div(q_heads, max(problem.kv_heads * (shares if key_rows else 1), 1))
+    result = _schedule(problem, length, tile_rows, problem.kv_heads * shares if key_rows else q_heads)
     uneven = problem.window != (None, None)
 
     # Tiles of equal work gain nothing from being sorted, and stay with the heads that read the same keys.

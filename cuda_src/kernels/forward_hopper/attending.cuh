@@ -15,6 +15,16 @@ constexpr bool kStartsEarly = kQueryStages > 1;
 // Converting Q takes too long for the turn that starts that product.
 constexpr bool kPreparesEarly = kStartsEarly && kIsQuantized;
 
+// Either all warpgroups have all of a tile's tokens, or each has a run of them in one head.
+constexpr bool kSharesTokens = kTileTokens <= kWarpgroupRows;
+constexpr int kWarpgroupTokens = kSharesTokens ? kTileTokens : kWarpgroupRows;
+static_assert(kTileTokens % kWarpgroupTokens == 0);
+
+DEVICE Tile strip_of(const Tile& tile, int warp) {
+  const int head = kTileHeads == 1 ? 0 : u32(warp) / (kTileTokens / kStripRows);
+  return tile.with_head(tile.head + head).from_row(warp * kStripRows - head * kTileTokens);
+}
+
 // For an fp8 cache. Each warp converts its own strip, and writes back the channels that it does not hold.
 DEVICE void convert_queries(SwizzledTile<Factor, kTileQueries, kHeadSize>& stage, int warp, float key_scale,
                             Real (&scales)[2], RoundedFragment<kHeadSize>& strip) {
@@ -69,7 +79,7 @@ class AttendingWarp {
 
  private:
   DEVICE void attend(const Tile tile) {
-    const Tile own = tile.from_row(warp_ * kStripRows);
+    const Tile own = strip_of(tile, warp_);
     KeyWalk walk(call_, tile);
     ForwardStrip strip(call_, own);
     Step first_step = next_or_outside(walk);  // with no step, all is hidden, even a NaN bias past `q_lens`
@@ -78,14 +88,14 @@ class AttendingWarp {
       if constexpr (!kStartsEarly) finish_products<0>(scores_);
       release_inputs(walk);
     };
-    const int first_row = tile.first_row + warp_ / 4 * kWarpgroupRows;
-    if (first_row + kWarpgroupRows <= 0 || first_row >= tile.sequence.queries.rows) {
+    const int first_row = kSharesTokens ? tile.first_row : strip_of(tile, warp_ / 4 * 4).first_row;
+    if (first_row + kWarpgroupTokens <= 0 || first_row >= tile.sequence.queries.rows) {
       finish_first_scores();
       return keep_in_step(walk);
     }
-    const int stop = columns_in_window<false>(call_, tile.sequence, first_row + kWarpgroupRows - 1).stop;
+    const int stop = columns_in_window<false>(call_, tile.sequence, first_row + kWarpgroupTokens - 1).stop;
     finish_first_scores();
-    while (kTileQueries > kTileKeys && first_step.first_column >= stop && walk.more()) {
+    while (!kSharesTokens && kTileTokens > kTileKeys && first_step.first_column >= stop && walk.more()) {
       first_step = walk.next();
       skip_to(first_step, walk);
     }

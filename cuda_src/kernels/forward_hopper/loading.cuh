@@ -14,8 +14,12 @@ constexpr bool kHurries = kSharesRing && kLandedSteps == 1;
 // Calls `posted(tile)` after each.
 template <class Posted>
 DEVICE void find_tiles(const HopperParams& params, Shared& shared, Posted posted) {
-  Mailbox(shared.mailbox).serve<false, kTileQueries, kHurries>(params.call, [&](const Tile& tile) {
-    if (kQueryStages == 1 && elect_one()) query_rows(tile).prefetch(shared.q[0], params.q, tile.first_row);
+  Mailbox(shared.mailbox).serve<false, kTileTokens, kHurries, kTileHeads>(params.call, [&](const Tile& tile) {
+    if (kQueryStages == 1 && elect_one()) {
+      UNROLL
+      for (int head = 0; head < kTileHeads; ++head)
+        query_rows(tile, head).prefetch<kTileHeads>(shared.q[0], params.q, tile.first_row);
+    }
     posted(tile);
   });
 }
@@ -24,7 +28,11 @@ DEVICE void load_queries(const HopperParams& params, Shared& shared, Ring<kQuery
   q.wait_until_free();
   if (elect_one()) {
     q.filled().arrive_and_expect(sizeof(shared.q[0]));
-    query_rows(tile).load(shared.q[q.stage()], params.q, tile.first_row, q.filled());
+    UNROLL
+    for (int head = 0; head < kTileHeads; ++head) {
+      query_rows(tile, head)
+          .load_box<kTileTokens>(shared.q[q.stage()], head * kTileTokens, params.q, tile.first_row, q.filled());
+    }
   }
   q.advance();
 }
