@@ -10,7 +10,7 @@ from support.backends import Direct, available
 from support.cache_cases import CacheCase
 from support.cache_truth import FP8, check_decode
 from support.dry_run import DryRun
-from support.variants import CAPPED_FP8, CAUSAL, FP8_CACHE, FULL, LARGE_FP8, MIXED, PAGED, SMALL_FP8
+from support.variants import CAPPED_FP8, CAUSAL, FP8_CACHE, FULL, LARGE_FP8, MIXED, PAGED, SMALL_FP8, variant
 
 import cuflash
 from cuflash._gpu import decode_tiling, hopper_choice, params, schedule
@@ -40,9 +40,10 @@ def tiled(backend, request, monkeypatch):
 
 @on_hopper
 @pytest.mark.parametrize("variant", [CAUSAL, FULL])
-def test_every_forward_tiling_on_its_edges(tiled, variant):
+@pytest.mark.parametrize("group", [1, 2, 4])
+def test_every_forward_tiling_on_its_edges(tiled, variant, group):
     for q_length, kv_length, offset in [(1, 70, 69), (257, 257, 0), (450, 333, -117), (450, 530, 5), (193, 600, -200)]:
-        q, k, v, _ = variant.inputs(q_length, kv_length, heads=(2, 1))
+        q, k, v, _ = variant.inputs(q_length, kv_length, heads=(group, 1))
         check(tiled, q, k, v, causal=True, q_offset=offset)
     check(tiled, q, k, v)
 
@@ -52,6 +53,34 @@ def test_every_forward_tiling_on_its_edges(tiled, variant):
 def test_every_forward_tiling_over_pages_of_which_some_are_missing(tiled, variant):
     *arrays, options = CacheCase(variant, (270, 270), (270, 601), kv_heads=1, group=1, stray_pages=True).decode()
     check_decode(tiled, *arrays, **options)
+
+
+@on_hopper
+@pytest.mark.parametrize("variant", [FP8_CACHE])
+@pytest.mark.parametrize("choice", [0, 1], ids=["boxes", "tall"])
+def test_both_tilings_of_fp8_pages_that_heads_share(backend, variant, choice, monkeypatch):
+    monkeypatch.setattr(hopper_choice, "fastest", lambda _, tilings: tilings[choice])
+    *arrays, options = CacheCase(variant, (137, 137), (137, 230), kv_heads=2, stray_pages=True).decode()
+    check_decode(backend, *arrays, **options)
+
+
+@on_hopper
+@pytest.mark.parametrize("variant", [PAGED, MIXED, SMALL_FP8, FP8_CACHE, LARGE_FP8])
+@pytest.mark.parametrize(("group", "page_size"), [(2, 1), (6, 1), (8, 1), (8, 16)])
+def test_heads_that_share_a_tile_keep_their_own_rows_and_sinks(backend, variant, group, page_size):
+    """The first tile of each starts before its first token, or if they are packed the last ends after its last."""
+    case = CacheCase(variant, (137, 137), (137, 230), kv_heads=2, group=group, page_size=page_size, stray_pages=True)
+    *arrays, options = case.decode()
+    check_decode(backend, *arrays, sinks=np.linspace(0, 6, 2 * group, dtype=np.float32), **options)
+
+
+@on_hopper
+@pytest.mark.parametrize("variant", [variant("bfloat16", sizes, "causal paged fp8") for sizes in [80, (160, 208)]])
+@pytest.mark.parametrize("page_size", [1, 8, 16, 32])
+def test_fp8_rows_that_end_in_a_stub(backend, variant, page_size):
+    case = CacheCase(variant, (50, 50), (50, 333), kv_heads=2, group=1, page_size=page_size, stray_pages=True)
+    *arrays, options = case.decode()
+    check_decode(backend, *arrays, **options)
 
 
 @on_hopper
@@ -83,6 +112,25 @@ def test_scores_over_fp8_that_outgrow_their_anchor_change_no_other_row(backend, 
 
 
 @on_hopper
+@pytest.mark.parametrize("variant", [FP8_CACHE])
+def test_queries_of_any_size_over_fp8_keep_their_digits_and_change_no_other_row(backend, variant):
+    """Each odd row's largest value is a power of two, or just under one. Even rows have a few values near zero."""
+    q, k, v, _ = variant.inputs(128, 100, heads=(1, 1))
+    q[:, ::2, :, ::5] *= q.dtype.type(2**-24)
+    arrays = k.astype(FP8).view(np.uint8), v.astype(FP8).view(np.uint8), np.array([100])
+    options = {"block_table": np.array([[0]]), "k_scale": 0.5, "v_scale": 1.0, "causal": False}
+    calm = check_decode(backend, q, *arrays, **options)
+    usual = q[:, 1::2].astype(np.float32) / 8
+    usual[..., 7] = np.resize([1, -1, 255 / 256, -255 / 256], 64)[:, None]
+    for power in (-60, -30, -8, -7, 9, 10, 11, 30):
+        q[:, 1::2] = usual * 2.0**power
+        found = check_decode(backend, q, *arrays, normal=False, **options)
+        assert_same_bits({"out": found["out"][:, ::2]}, {"out": calm["out"][:, ::2]})
+        assert_same_bits({"lse": found["lse"][..., ::2]}, {"lse": calm["lse"][..., ::2]})
+        check_decode(backend, np.repeat(q[:, 1::2], 2, axis=1), *arrays, **options | {"k_scale": 4 * 2.0**-power})
+
+
+@on_hopper
 @pytest.mark.parametrize("variant", [PAGED, MIXED, SMALL_FP8, FP8_CACHE, CAPPED_FP8, LARGE_FP8])
 @pytest.mark.parametrize("page_size", [1, 16])
 def test_a_block_takes_many_tiles_of_few_steps(backend, variant, page_size):
@@ -95,7 +143,7 @@ def test_a_block_takes_many_tiles_of_few_steps(backend, variant, page_size):
 @on_hopper
 @pytest.mark.parametrize("variant", [PAGED])
 def test_tiles_over_a_cache_in_groups_of_three_sizes(backend, variant, monkeypatch):
-    """Only a cache's tiles are found by the host's divisors. Here the groups have 2, 3, 3 and 4 heads."""
+    """Only a cache's tiles are found by the host's divisors. Here the groups have 2, 3, 3 and 4 pairs of heads."""
     with_divisors = schedule._with_divisors
 
     def regrouped(order):
@@ -103,7 +151,7 @@ def test_tiles_over_a_cache_in_groups_of_three_sizes(backend, variant, monkeypat
         return with_divisors(order)
 
     monkeypatch.setattr(schedule, "_with_divisors", regrouped)
-    *arrays, options = CacheCase(variant, (270,) * 2, (270, 300), kv_heads=3, group=2, page_size=1).decode()
+    *arrays, options = CacheCase(variant, (270,) * 2, (270, 300), kv_heads=2, group=6, page_size=1).decode()
     check_decode(backend, *arrays, **options)
 
 
@@ -157,6 +205,23 @@ def test_tiles_are_as_tall_as_pays(shape, options, rows):
 )
 def test_the_tiles_of_a_prompt_chunk_on_many_keys(q, k, rows):
     assert launched_by(cuflash.attention, [q, k, k], causal=True)["forward_hopper"].constants["tile_queries"] == rows
+
+
+@pytest.mark.parametrize(
+    ("size", "group", "options", "heads"),
+    [
+        (64, 8, {"causal": True}, 4),
+        (64, 2, {"window": (255, 0)}, 2),
+        (128, 6, {"causal": True}, 3),
+        (256, 4, {"causal": True}, 2),
+        (64, 7, {"causal": True}, 1),
+        (64, 8, {}, 1),
+    ],
+    ids=str,
+)
+def test_heads_share_the_tiles_that_meet_an_edge(size, group, options, heads):
+    q, k = (16, 1024, 4 * group, size), (16, 1024, 4, size)
+    assert launched_by(cuflash.attention, [q, k, k], **options)["forward_hopper"].constants["tile_heads"] == heads
 
 
 @pytest.mark.parametrize(

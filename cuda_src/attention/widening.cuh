@@ -27,3 +27,40 @@ DEVICE float convert_query(float key_scale, PairAt pair_at) {
   }
   return magnitude(key_scale) * __uint_as_float((127 + excess) << 23);
 }
+
+// The same with a shortcut for the usual rows, on Hopper. float16 needs only the sign. A bfloat16 that is multiplied
+// by 2^-106 has, three bits lower, the fields of a float16 that is 64 times its value. That serves a row whose largest
+// value lies in [2^-7, 2^10), and errs by at most 2^-21 of it. No row's bits depend on the others.
+template <class T, int kPairs, class PairAt>
+DEVICE float convert_query_quickly(float key_scale, PairAt pair_at) {
+  constexpr u32 kSigns = 0x80008000, kFactors = (127 - 106) * 0x00800080;
+  if constexpr (kSame<T, float16>) {
+    if (__builtin_expect(key_scale >= 0, true)) return key_scale;
+    UNROLL
+    for (int index = 0; index < kPairs; ++index) pair_at(index) ^= kSigns;
+    return -key_scale;
+  } else {
+    u32 converted[kPairs], top = 0;
+    UNROLL
+    for (int index = 0; index < kPairs; ++index) {
+      const u32 sizes = multiply_magnitudes(pair_at(index), kFactors);
+      top = __vmaxu2(top, sizes);
+      converted[index] = sizes * 8 | (pair_at(index) & kSigns);
+    }
+    float scale = key_scale / 64;
+    u32 exponent = max(top >> 16, top & 0xffff) >> 7;
+    auto serves = [&] { return exponent >= 14 && exponent <= 30 && key_scale >= 0; };
+    if (__builtin_expect(!__all_sync(kAllLanes, serves()), false)) {
+      UNROLL
+      for (int distance = 1; distance < 4; distance *= 2)
+        exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, distance));
+      const float careful_scale = convert_query<T, kPairs>(key_scale, pair_at);
+      UNROLL
+      for (int index = 0; index < kPairs; ++index) converted[index] = serves() ? converted[index] : pair_at(index);
+      scale = serves() ? scale : careful_scale;
+    }
+    UNROLL
+    for (int index = 0; index < kPairs; ++index) pair_at(index) = converted[index];
+    return scale;
+  }
+}

@@ -35,6 +35,15 @@ DEVICE float widen(float16 value) {
   return wide;
 }
 
+// Of two pairs of bfloat16, rounded to nearest even, subnormals included. It takes sm_90.
+DEVICE u32 multiply_magnitudes(u32 pair, u32 factors) {
+  u32 products;
+  asm("{.reg .b32 sizes; abs.bf16x2 sizes, %1; mul.rn.bf16x2 %0, sizes, %2;}"
+      : "=r"(products)
+      : "r"(pair), "r"(factors));
+  return products;
+}
+
 // Results below 2^-126 become 0.
 DEVICE float fast_exp2(float x) {
   float y;

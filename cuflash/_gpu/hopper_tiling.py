@@ -202,7 +202,6 @@ def _held_channels(features: Features, registers: float) -> int:
     if not features.is_quantized or _has_heavy_options(features):
         return 0
     registers -= 28  # for addresses, the mask and the softmax's state
-    registers -= 4 * (features.has_window_left + features.has_softcap)
     registers -= 8 * (features.has_draft + features.scales_first)
     return max(int(registers), 0) // 4 * 16
 

@@ -9,11 +9,9 @@
 // it is filled row by row, and dropout's long steps cannot spare that time.
 constexpr bool kReleasesEarly = kQueryStages == 1 || kLoaders == 2 || kHasDropout;
 
-// If a tile's Q has a place of its own, its first product runs under the stores of the tile before.
-constexpr bool kStartsEarly = kQueryStages > 1;
-
-// Converting Q takes too long for the turn that starts that product.
-constexpr bool kPreparesEarly = kStartsEarly && kIsQuantized;
+// If a tile's Q has a place of its own and needs no converting, its first product runs under the stores of the tile
+// before.
+constexpr bool kStartsEarly = kQueryStages > 1 && !kIsQuantized;
 
 // Either all warpgroups have all of a tile's tokens, or each has a run of them in one head.
 constexpr bool kSharesTokens = kTileTokens <= kWarpgroupRows;
@@ -28,20 +26,18 @@ DEVICE Tile strip_of(const Tile& tile, int warp) {
 // For an fp8 cache. Each warp converts its own strip, and writes back the channels that it does not hold.
 DEVICE void convert_queries(SwizzledTile<Factor, kTileQueries, kHeadSize>& stage, int warp, float key_scale,
                             Real (&scales)[2], RoundedFragment<kHeadSize>& strip) {
-  const u32 own = shared_address(stage.at(warp * kStripRows + lane_index() % 16, lane_index() / 16 * 8));
+  const u32 own = shared_address(stage.at(lane_index() % 16, lane_index() / 16 * 8)) + warp * kStripRows * 128;
   UNROLL
   for (int step = 0; step < kHeadSize / 16; ++step)
     load_matrices<false>(strip.steps[step], stage.moved(own, 0, 16 * step));
   UNROLL
   for (int half = 0; half < 2; ++half) {
     auto pair_at = [&](int index) -> u32& { return strip.steps[index / 2][index % 2 * 2 + half]; };
-    scales[half] = convert_query<Element, kHeadSize / 8>(key_scale, pair_at);
+    scales[half] = convert_query_quickly<Element, kHeadSize / 8>(key_scale, pair_at);
   }
   UNROLL
   for (int step = kHeldChannels / 16; step < kHeadSize / 16; ++step)
     store_matrices(stage.moved(own, 0, 16 * step), strip.steps[step]);
-  fence_async_proxy();
-  named_barrier_wait(1 + kConsumers + warp / 4, kWarpgroupThreads);
 }
 
 // What a warp carries from one step of a tile to the next.
@@ -205,13 +201,12 @@ class AttendingWarp {
   }
 
   DEVICE void finish_tile(const Tile& own, Progress& progress) {
-    if constexpr (kPreparesEarly) prepare_next_tile();
     turns_.wait();
     wait_for_values();
     start_out(progress);
-    if constexpr (kStartsEarly && !kPreparesEarly) prepare_next_tile();
-    if constexpr (kStartsEarly) start_first_scores();
+    if constexpr (kStartsEarly) look_for_tile(), prepare_tile(), start_first_scores();
     turns_.pass();
+    if constexpr (!kStartsEarly) look_for_tile();
     progress.strip.conclude(scale_of(call_.v_scale, kv_head_of(call_, own.head)));
     finish_products<kStartsEarly>(progress.out);
     v_.release();
@@ -219,18 +214,21 @@ class AttendingWarp {
     if constexpr (kBorrowsOutboxes) v_.wait_until_filled();
     Exits& outboxes = kBorrowsOutboxes ? reinterpret_cast<Exits&>(shared_.v[v_.stage()]) : *shared_.outboxes;
     outboxes.store<false>(warp_, call_.out, params_.result, own, progress.out);
-    kStartsEarly ? finish_products<0>(scores_) : prepare_next_tile();
+    kStartsEarly ? finish_products<0>(scores_) : prepare_tile();
     if constexpr (kBorrowsOutboxes) bulk_wait_read<0>(), v_.release();
   }
 
   // Where there are no stores for its first product to run under.
   DEVICE void go_to_next_tile() {
-    prepare_next_tile();
+    look_for_tile();
+    prepare_tile();
     if constexpr (kStartsEarly) start_first_scores(), finish_products<0>(scores_);
   }
 
-  DEVICE void prepare_next_tile() {
-    has_tile_ = mailbox_.has_next();
+  DEVICE void look_for_tile() { has_tile_ = mailbox_.has_next(); }
+
+  DEVICE void prepare_tile() {
+    held_ = {};  // or all of the last tile's would seem to be needed still
     if (!has_tile_) return;
     const Real key_scale = scale_of(call_.k_scale, kv_head_of(call_, mailbox_.peek().head));
     q_.wait_until_filled();
@@ -238,18 +236,21 @@ class AttendingWarp {
   }
 
   // With no tile left this multiplies leftovers, because ptxas serialises products that are started conditionally.
+  // A converted Q is still whole in the registers. The next turn's barrier orders what was written back of it.
   DEVICE void start_first_scores() {
     if (has_tile_) k_.wait_until_filled();
     if constexpr (kQueryStages > 1) queries_ = own_queries();
-    start_scores();
+    start_scores<kIsQuantized ? kHeadSize : 0>();
+    if constexpr (kIsQuantized && kHeldChannels < kHeadSize) fence_async_proxy();
   }
 
   DEVICE Queries own_queries() const { return rows_of(shared_.q[q_.stage()], warp_ / 4 * kWarpgroupRows); }
 
+  template <int kHeld = kHeldChannels>
   DEVICE void start_scores() {
     auto queries = kQueryStages > 1 ? queries_ : own_queries();
     pin(queries.start);
-    start_product<kHeadSize, kHeldChannels>(scores_, queries, rows_of(shared_.k[k_.stage()]), held_.steps);
+    start_product<kHeadSize, kHeld>(scores_, queries, rows_of(shared_.k[k_.stage()]), held_.steps);
   }
 
   DEVICE void start_out(Progress& progress) {

@@ -15,6 +15,13 @@ DEVICE u32 pack(float low, float high) {
 
 DEVICE float widen(float16 value) { return __builtin_bit_cast(emulator::Half, value.bits); }
 
+DEVICE u32 multiply_magnitudes(u32 pair, u32 factors) {
+  auto product = [&](int shift) {
+    return __uint_as_float((pair >> shift & 0x7fff) << 16) * __uint_as_float(factors >> shift << 16);
+  };
+  return pack<bfloat16>(product(0), product(16));
+}
+
 DEVICE float flush_denormal(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
 
 DEVICE float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
