@@ -224,6 +224,15 @@ def test_heads_share_the_tiles_that_meet_an_edge(size, group, options, heads):
     assert launched_by(cuflash.attention, [q, k, k], **options)["forward_hopper"].constants["tile_heads"] == heads
 
 
+@pytest.mark.parametrize(("has_lengths", "sorted_heads"), [(True, 8), (False, 1)])
+def test_a_prompt_that_may_be_the_first_in_a_roomy_cache_ends_on_its_short_tiles(has_lengths, sorted_heads):
+    problem = offline.decode_problem(128, tokens=2048, group=1, kv_heads=4, window=(None, 0))
+    arrays = {name: spec for name, spec in problem.arrays.items() if has_lengths or name != "kv_lens"}
+    arrays["block_table"] = arrays["block_table"]._replace(shape=(2, 2048))
+    order = schedule.schedule(dataclasses.replace(problem, arrays=arrays), offline.OfflineDevice(90), 128, False, 1, 1)
+    assert order.last_group == sorted_heads
+
+
 @pytest.mark.parametrize(
     ("batch", "length", "options", "sums_dq"),
     [

@@ -48,12 +48,15 @@ def schedule(
             row_bytes = sharing * (row_bytes + 4 * problem.head_size)
         result.group *= max(1, int(device.l2_bytes * L2_SHARE) // max(streamed * row_bytes, 1))
     result.group = result.last_group = max(1, min(result.group, result.units))
-    # The few tiles of a prompt chunk are about equally long, and sorting them only parts those that read the same keys.
-    is_chunk = not key_rows and length <= min(streamed // 4, 2048)
-    if uneven and not problem.packed and result.tickets and not is_chunk:
+    if uneven and not problem.packed and result.tickets:
         # A long tile that starts late ends alone, so the last group has waves of them, even if it spills from L2.
         # Tiles of keys stream more bytes, and can afford only one wave.
         wanted = ceil_div((1 if key_rows else 3) * device.multiprocessors, result.tiles)
+        # The few tiles of a prompt chunk are about equally long, and sorting them only parts those that read the same
+        # keys. Where it may be a first prompt in a roomy array instead, four of a KV head still run at a time.
+        if not key_rows and length <= min(streamed // 4, 2048):
+            is_unknown = "kv_lens" in problem.arrays or "q_offset" in problem.arrays
+            wanted = min(wanted, sharing * (device.multiprocessors // 4)) if is_unknown else 0
         result.last_group = min(max(result.group, wanted if key_rows else round_up(wanted, sharing)), result.units)
 
     if bias := problem.arrays.get("bias"):
