@@ -142,6 +142,10 @@ def test_long_queries_over_fp8_rows_that_end_inside_a_slab(head_size, page_size)
     assert_clean(offline.decode_problem(head_size, tokens=300, page_size=page_size, given=("k_scale",)))
 
 
+def test_capped_and_packed_queries_over_fp8_rows_that_end_in_a_stub():
+    assert_clean(offline.decode_problem(224, tokens=300, page_size=8, given=("k_scale", "cu_seqlens_q"), softcap=30.0))
+
+
 @pytest.mark.parametrize("page_size", [1, 16])
 @pytest.mark.parametrize("head_size", [128, 256])
 def test_long_queries_over_fp8_pages_with_wide_numbers(head_size, page_size):
@@ -151,7 +155,9 @@ def test_long_queries_over_fp8_pages_with_wide_numbers(head_size, page_size):
 
 
 @pytest.mark.parametrize(
-    ("given", "options"), [((), {"softcap": 30.0, "window": (100, 0)}), (("draft_mask",), {})], ids=["capped", "draft"]
+    ("given", "options"),
+    [((), {"softcap": 30.0, "window": (100, 0)}), (("draft_mask",), {}), (("draft_mask",), {"window": (100, 0)})],
+    ids=["capped", "draft", "draft-window"],
 )
 @pytest.mark.parametrize("head_size", [128, 256])
 def test_long_queries_over_fp8_pages_leave_their_options_enough_registers(head_size, given, options):

@@ -76,6 +76,7 @@ def forward(
     is_irregular = (
         packed or features.has_window_left or features.page_number == "i64" or (head_size | value_size) % 64 > 0
     )
+    has_stubs = any(0 < part % 64 <= 32 for part in (head_size, value_size))  # see attention/row_shares.cuh
     # For each key, a thread holds half a register of scores, a quarter of weights, and the bias loaded ahead.
     per_key = 3 / 4 + features.has_bias * ITEM_BYTES[features.bias_element] / 8
     # This frees registers for Q, but only the longest products then cover the other warpgroup's softmax.
@@ -115,6 +116,8 @@ def forward(
             chunks += 1 if is_irregular else 2
         elif size > 128 and not _has_heavy_options(features) and features.page_number != "i64":
             chunks += 1
+        if has_stubs and features.has_softcap and (packed or features.page_number == "i64"):
+            chunks = max(chunks - 1, landed_steps)
         shares = query_stages, stages, outbox, borrows and outbox > 0
         loading = loaders, lands_boxes, landed_steps, chunks * features.is_quantized
         attending = held, early, values_first
@@ -202,7 +205,7 @@ def _held_channels(features: Features, registers: float) -> int:
     if not features.is_quantized or _has_heavy_options(features):
         return 0
     registers -= 28  # for addresses, the mask and the softmax's state
-    registers -= 8 * (features.has_draft + features.scales_first)
+    registers -= 12 * features.has_draft + 8 * features.scales_first
     return max(int(registers), 0) // 4 * 16
 
 
