@@ -7,13 +7,15 @@ from cuflash._gpu.builder import Builder
 from cuflash._gpu.features import compiled_sizes
 from cuflash._gpu.hopper_tiling import BACKWARD_ROWS, Forward
 from cuflash._gpu.strides import ceil_div
-from cuflash._problem import Problem
+from cuflash._problem import Decode, Problem
 
 # The time for one key with so many warpgroups at work, which fill each other's waits.
 _KEY_TIMES = {1: 1.5, 2: 2.0, 3: 2.92, 4: 3.2}
 _SMALL_HEAD_KEY_TIMES = _KEY_TIMES | {3: 2.65}  # Shorter products leave more waits to fill.
 # Where tiles read the same keys at once, L2 has bandwidth to spare, and a tall tile gains nothing by loading less.
 _IN_STEP_KEY_TIMES = _KEY_TIMES | {3: 3.04}
+# Over a cache, a tall tile of several heads also looks up fewer pages, and gains more if the cache is not full.
+_CACHED_KEY_TIMES = _KEY_TIMES | {3: 2.85}
 _TILE_KEYS = 128  # starting and ending a tile take about as long as these
 # Fitted to tall tiles of several heads, which take less for that, but lose a part of one more wave.
 _SHARED_TILE_KEYS, _SHARED_TILE_WAVES = 108, 0.25
@@ -38,7 +40,8 @@ def sees_few_keys(builder: Builder) -> bool:
 def _duration(builder: Builder, tiling: Forward) -> float:
     problem, rows, keys = builder.problem, tiling.tile_tokens, tiling.tile_keys
     schedule, length = builder.schedule(rows, tile_heads=tiling.tile_heads), _usual_lengths(problem)[0]
-    key_times, is_shared = _key_times(problem), tiling.tile_heads > 1 and tiling.tile_queries > 128
+    is_shared = tiling.tile_heads > 1 and tiling.tile_queries > 128
+    key_times = _key_times(problem, is_shared)
 
     def of_tile(first: int) -> float:
         own = range(max(first, 0), min(first + rows, length))
@@ -64,9 +67,11 @@ def _duration(builder: Builder, tiling: Forward) -> float:
     return max(waves * sum(times) / count, times[0], rounds * first_of_last_wave)
 
 
-def _key_times(problem: Problem) -> dict[int, float]:
+def _key_times(problem: Problem, is_shared: bool) -> dict[int, float]:
     if 64 < max(compiled_sizes(problem)) < 128:
         return _SMALL_HEAD_KEY_TIMES
+    if is_shared and isinstance(problem, Decode):
+        return _CACHED_KEY_TIMES
     in_step = problem.q_heads > problem.kv_heads or (problem.window == (None, None) and not problem.packed)
     return _IN_STEP_KEY_TIMES if in_step else _KEY_TIMES
 
