@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -30,12 +30,17 @@ class Batch:
     dim: int = 128
     page: int | None = None
     fp8: bool = False
+    window: int | None = None  # keys visible to the left of a query
+    softcap: float | None = None
 
     def cache_bytes(self) -> int:
         return sum(self.lengths) * self.kv_heads * self.dim * (2 if self.fp8 else 4)
 
     def counts(self) -> tuple[int, ...]:
         return self.tokens if isinstance(self.tokens, tuple) else (self.tokens,) * len(self.lengths)
+
+    def options(self) -> dict[str, Any]:
+        return {"window": None if self.window is None else (self.window, 0), "softcap": self.softcap}
 
     def case(self) -> Case:
         """A single token sees every key, and not every peer aligns causality with the last one."""
@@ -65,6 +70,14 @@ _PROMPT_CACHES = {
     "fp8-page16": (16, True),
     "fp8-page1": (1, True),
 }
+# Widening fp8 leaves the least time to spare, so its prompts are also timed off the usual path.
+_UNUSUAL_PROMPTS = (
+    *(Batch(f"d{dim}", *_PROMPT_SHAPES["prompts"], dim=dim) for dim in (80, 96, 112, 144, 160, 192, 208, 224)),
+    *(Batch(f"window-d{dim}", *_PROMPT_SHAPES["prompts"], dim=dim, window=1024) for dim in (64, 128, 256)),
+    *(Batch(f"softcap-d{dim}", *_PROMPT_SHAPES["prompts"], dim=dim, softcap=30.0) for dim in (64, 128, 256)),
+    *(Batch(f"mha-d{dim}", *_PROMPT_SHAPES["prompts"], 16, 16, dim) for dim in (64, 128, 256)),
+    *(Batch(f"packed-d{dim}", (8192,) * 4, (2048,) * 4, dim=dim) for dim in (64, 128, 256)),
+)
 
 # Each beside what it is held against: another batch, or `attention` on the same lengths.
 COMPARED = (
@@ -75,6 +88,11 @@ COMPARED = (
         for kind, shape in _PROMPT_SHAPES.items()
         for name, (page, fp8) in _PROMPT_CACHES.items()
         for dim in (64, 128, 256)
+    ),
+    *(
+        (replace(batch, name=f"fp8-page{page}-{batch.name}", page=page, fp8=True), None)
+        for batch in _UNUSUAL_PROMPTS
+        for page in (16, 1)
     ),
     (Batch("mixed-page16", (2048,) * 32 + (8192,) * 2, tokens=(1,) * 32 + (2048,) * 2, page=16), None),
 )
@@ -129,7 +147,7 @@ class _Data:
     def decode(self, backend: str) -> Call:
         batch = self.batch
         lengths = torch.tensor(batch.lengths, device=DEVICE, dtype=torch.int32)
-        options: dict[str, Any] = {"k_scale": 1.0, "v_scale": 1.0} if batch.fp8 else {}
+        options = batch.options() | ({"k_scale": 1.0, "v_scale": 1.0} if batch.fp8 else {})
         if self.packed:
             options["cu_seqlens_q"] = _offsets(batch.counts())
         if batch.page:
@@ -143,11 +161,12 @@ class _Data:
         return self.checked_call(lambda q, k, v: cuflash.decode(q, k, v, lengths, backend=backend, **options), caches)
 
     def attention(self, backend: str) -> Call:
-        attend = functools.partial(cuflash.attention, causal=True, backend=backend)
+        attend = functools.partial(cuflash.attention, causal=True, backend=backend, **self.batch.options())
+        rows = self.rows.to(self.q.dtype)
         if not self.packed:
-            return self.checked_call(attend, self.dense().to(self.q.dtype))
+            return self.checked_call(attend, rows.view(self.dense().shape))
         offsets = _offsets(self.batch.counts()), _offsets(self.batch.lengths)
-        return self.checked_call(functools.partial(attend, cu_seqlens_q=offsets[0], cu_seqlens_k=offsets[1]), self.rows)
+        return self.checked_call(functools.partial(attend, cu_seqlens_q=offsets[0], cu_seqlens_k=offsets[1]), rows)
 
     def checked_call(self, attend: Callable[..., Any], caches: torch.Tensor) -> Call:
         checked.check(self.batch.case(), [attend(self.q, *caches)], [self._expected()])
@@ -160,8 +179,13 @@ class _Data:
         batch, length, count = self.batch, self.batch.lengths[-1], self.batch.counts()[-1]
         q = self.q.flatten(0, -3)[-count:, -batch.heads // batch.kv_heads :].float().transpose(0, 1)
         k, v = self.rows[:, -length:, -1].float()
-        hidden = torch.ones(count, length, device=DEVICE, dtype=torch.bool).triu(length - count + 1)
-        return ((q @ k.T / math.sqrt(batch.dim)).masked_fill(hidden, -math.inf).softmax(-1) @ v).transpose(0, 1)
+        scores = q @ k.T / math.sqrt(batch.dim)
+        if batch.softcap:
+            scores = batch.softcap * torch.tanh(scores / batch.softcap)
+        positions = torch.arange(length, device=DEVICE)
+        behind = positions[-count:, None] - positions
+        hidden = (behind < 0) | (behind > (length if batch.window is None else batch.window))
+        return (scores.masked_fill(hidden, -math.inf).softmax(-1) @ v).transpose(0, 1)
 
 
 def _offsets(lengths: tuple[int, ...]) -> torch.Tensor:

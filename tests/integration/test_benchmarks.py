@@ -91,7 +91,8 @@ def test_decoding(report, monkeypatch):
     def shrink(batch):
         lengths = tuple(256 if length < 8192 else 512 for length in batch.lengths[-3:])
         tokens = (1, 40, 40) if isinstance(batch.tokens, tuple) else min(batch.tokens, 40)
-        return replace(batch, lengths=lengths, tokens=tokens, heads=batch.heads // batch.kv_heads, kv_heads=1)
+        heads, window = batch.heads // batch.kv_heads, batch.window and 100
+        return replace(batch, lengths=lengths, tokens=tokens, heads=heads, kv_heads=1, window=window)
 
     monkeypatch.setattr(decoding, "ROTATED_BYTES", 1)
     monkeypatch.setattr(decoding, "BESIDE_PEERS", [shrink(batch) for batch in decoding.BESIDE_PEERS])
