@@ -81,7 +81,7 @@ def test_a_zero_product_over_fp8_stays_zero_under_a_cap_that_all_others_reach(ba
     "variant",
     [
         variant("float16", sizes, options)
-        for sizes in [(208, 80), (80, 208), (64, 192), (32, 32), (224, 208), (256, 256)]
+        for sizes in [(208, 80), (80, 208), (64, 192), (32, 32), (224, 208), (240, 256), (256, 256)]
         for options in ("causal fp8", "causal paged fp8")
     ],
 )

@@ -80,7 +80,7 @@ def forward(
     # For each key, a thread holds half a register of scores, a quarter of weights, and the bias loaded ahead.
     per_key = 3 / 4 + features.has_bias * ITEM_BYTES[features.bias_element] / 8
     # This frees registers for Q, but only the longest products then cover the other warpgroup's softmax.
-    values_first = features.is_quantized and not options and min(head_size, value_size) > 192
+    values_first = features.is_quantized and not options and min(head_size, value_size) > 224
 
     def tiling(queries: int, loader_registers: int, consumer_registers: int, loaders: int = 1) -> Forward:
         q_bytes, is_tall = queries * _row_bytes(head_size), queries > 128
