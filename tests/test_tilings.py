@@ -224,6 +224,12 @@ def test_heads_share_the_tiles_that_meet_an_edge(size, group, options, heads):
     assert launched_by(cuflash.attention, [q, k, k], **options)["forward_hopper"].constants["tile_heads"] == heads
 
 
+@pytest.mark.parametrize(("given", "heads"), [((), 1), (("bias",), 8), (("mask",), 8)])
+def test_heads_take_their_tiles_in_turn_only_if_they_may_share_more_than_keys(given, heads):
+    problem = offline.problem(128, given=given, window=(None, 0))
+    assert schedule.schedule(problem, offline.OfflineDevice(90), 128, False, 1, 1).group == heads
+
+
 @pytest.mark.parametrize(("has_lengths", "sorted_heads"), [(True, 8), (False, 1)])
 def test_a_prompt_that_may_be_the_first_in_a_roomy_cache_ends_on_its_short_tiles(has_lengths, sorted_heads):
     problem = offline.decode_problem(128, tokens=2048, group=1, kv_heads=4, window=(None, 0))

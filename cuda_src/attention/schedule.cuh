@@ -51,9 +51,9 @@ DEVICE Tile locate_packed(const Attention& call, int head, int number) {
 // better beside real divisions.
 DEVICE u32 quotient(u32 value, u32 divisor, Divisor fast) { return kIsCached ? divided(value, fast) : value / divisor; }
 
-// The heads of all sequences form groups whose streamed rows fit L2 together. Inside a group the tiles with the most
-// causal work come first. The one smaller group comes before all others, and the last may be larger, so that the last
-// tiles to run are short. A tile of several heads is known by the first.
+// The heads of all sequences form groups, whose streamed rows stay in L2. Inside a group the tiles with the most causal
+// work come first. The one smaller group comes before all others, and the last may be larger, so that the last tiles to
+// run are short. A tile of several heads is known by the first.
 template <bool kKeyRows, int kRows, int kHeads = 1>
 DEVICE Tile locate(const Attention& call, int ticket) {
   const Schedule& schedule = call.schedule;

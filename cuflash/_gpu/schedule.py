@@ -37,9 +37,10 @@ def schedule(
     result = _schedule(problem, length, tile_rows, problem.kv_heads * shares if key_rows else q_heads)
     uneven = problem.window != (None, None)
 
-    # Tiles of equal work gain nothing from being sorted, and stay with the heads that read the same keys.
+    # Tiles of queries stay with the heads that read the same keys, since only the last ones gain from being sorted.
+    # Larger groups serve where those are not known, or where the tiles of one rank may share a bias or mask.
     result.group = 1 if key_rows else sharing
-    if uneven or problem.packed:
+    if problem.packed or (uneven and (key_rows or "bias" in problem.arrays or "mask" in problem.arrays)):
         if problem.packed:  # the lengths are unknown here, and usually far from even
             sequences = 1 if isinstance(problem, Decode) else max(problem.sequence_shape[0], 1)
             streamed = min(streamed, 4 * streamed // sequences)
@@ -53,10 +54,10 @@ def schedule(
         # Tiles of keys stream more bytes, and can afford only one wave.
         wanted = ceil_div((1 if key_rows else 3) * device.multiprocessors, result.tiles)
         # The few tiles of a prompt chunk are about equally long, and sorting them only parts those that read the same
-        # keys. Where it may be a first prompt in a roomy array instead, four of a KV head still run at a time.
+        # keys. Where it may be a first prompt in a roomy array instead, eight of a KV head still run at a time.
         if not key_rows and length <= min(streamed // 4, 2048):
             is_unknown = "kv_lens" in problem.arrays or "q_offset" in problem.arrays
-            wanted = min(wanted, sharing * (device.multiprocessors // 4)) if is_unknown else 0
+            wanted = min(wanted, sharing * (device.multiprocessors // 8)) if is_unknown else 0
         result.last_group = min(max(result.group, wanted if key_rows else round_up(wanted, sharing)), result.units)
 
     if bias := problem.arrays.get("bias"):
