@@ -68,6 +68,15 @@ def test_long_prompt_chunks_on_fp8_pages_with_any_scales(backend, variant, page_
     check_decode(unchecked(backend), q, *arrays, normal=False, **options)
 
 
+@pytest.mark.parametrize("variant", [FP8_CACHE])
+@pytest.mark.parametrize("power", [-30, -9, -8, 8, 9, 30])
+def test_long_queries_over_fp8_keep_their_digits_where_rows_leave_the_quick_conversion(backend, variant, power):
+    """The rows' largest values lie around 2^-7 or 2^10, or far beyond, and the keys' scale makes up for it."""
+    q, *arrays, options = CacheCase(variant, (70,), (100,), kv_heads=1, group=1).decode()
+    options["k_scale"] = options["k_scale"] * 2.0**-power
+    check_decode(backend, q * q.dtype.type(2.0**power), *arrays, **options)
+
+
 @pytest.mark.parametrize("variant", [CAPPED_FP8])
 @pytest.mark.parametrize("scale", [1e30, -1e30])
 def test_a_zero_product_over_fp8_stays_zero_under_a_cap_that_all_others_reach(backend, variant, scale):

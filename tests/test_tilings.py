@@ -224,19 +224,27 @@ def test_heads_share_the_tiles_that_meet_an_edge(size, group, options, heads):
     assert launched_by(cuflash.attention, [q, k, k], **options)["forward_hopper"].constants["tile_heads"] == heads
 
 
-@pytest.mark.parametrize(("given", "heads"), [((), 1), (("bias",), 8), (("mask",), 8)])
-def test_heads_take_their_tiles_in_turn_only_if_they_may_share_more_than_keys(given, heads):
+@pytest.mark.parametrize(
+    ("given", "key_rows", "heads"), [((), False, 1), (("bias",), False, 8), (("mask",), False, 8), ((), True, 8)]
+)
+def test_causal_tiles_of_queries_are_sorted_across_kv_heads_only_for_a_bias_or_mask(given, key_rows, heads):
     problem = offline.problem(128, given=given, window=(None, 0))
-    assert schedule.schedule(problem, offline.OfflineDevice(90), 128, False, 1, 1).group == heads
+    assert schedule.schedule(problem, offline.OfflineDevice(90), 128, key_rows, 1, 1).group == heads
 
 
-@pytest.mark.parametrize(("has_lengths", "sorted_heads"), [(True, 8), (False, 1)])
-def test_a_prompt_that_may_be_the_first_in_a_roomy_cache_ends_on_its_short_tiles(has_lengths, sorted_heads):
-    problem = offline.decode_problem(128, tokens=2048, group=1, kv_heads=4, window=(None, 0))
-    arrays = {name: spec for name, spec in problem.arrays.items() if has_lengths or name != "kv_lens"}
-    arrays["block_table"] = arrays["block_table"]._replace(shape=(2, 2048))
+@pytest.mark.parametrize(("given", "sorted_heads"), [((), 1), (("kv_lens",), 16), (("q_offset",), 16)])
+def test_a_prompt_that_may_be_the_first_in_a_roomy_cache_ends_on_its_short_tiles(given, sorted_heads):
+    problem = offline.decode_problem(128, tokens=512, group=1, kv_heads=64, window=(None, 0))
+    arrays = dict(problem.arrays)
+    arrays |= dict.fromkeys(given, arrays.pop("kv_lens"))
+    arrays["block_table"] = arrays["block_table"]._replace(shape=(2, 512))
     order = schedule.schedule(dataclasses.replace(problem, arrays=arrays), offline.OfflineDevice(90), 128, False, 1, 1)
     assert order.last_group == sorted_heads
+
+
+def test_shared_tiles_over_a_roomy_cache_are_tall():
+    shapes = (16, 1024, 32, 128), *[(16, 8192, 8, 128)] * 2
+    assert launched_by(cuflash.decode, shapes)["forward_hopper"].constants["tile_queries"] == 192
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def schedule(
     uneven = problem.window != (None, None)
 
     # Tiles of queries stay with the heads that read the same keys, since only the last ones gain from being sorted.
-    # Larger groups serve where those are not known, or where the tiles of one rank may share a bias or mask.
+    # Larger groups serve where packing hides which are last, or where uneven tiles may share a bias or mask.
     result.group = 1 if key_rows else sharing
     if problem.packed or (uneven and (key_rows or "bias" in problem.arrays or "mask" in problem.arrays)):
         if problem.packed:  # the lengths are unknown here, and usually far from even
