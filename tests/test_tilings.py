@@ -225,14 +225,14 @@ def test_heads_share_the_tiles_that_meet_an_edge(size, group, options, heads):
 
 
 @pytest.mark.parametrize(
-    ("given", "key_rows", "heads"), [((), False, 1), (("bias",), False, 8), (("mask",), False, 8), ((), True, 8)]
+    ("given", "key_rows", "heads"), [((), False, 4), (("bias",), False, 8), (("mask",), False, 8), ((), True, 8)]
 )
-def test_causal_tiles_of_queries_are_sorted_across_kv_heads_only_for_a_bias_or_mask(given, key_rows, heads):
+def test_causal_tiles_of_queries_are_sorted_across_many_kv_heads_only_for_a_bias_or_mask(given, key_rows, heads):
     problem = offline.problem(128, given=given, window=(None, 0))
     assert schedule.schedule(problem, offline.OfflineDevice(90), 128, key_rows, 1, 1).group == heads
 
 
-@pytest.mark.parametrize(("given", "sorted_heads"), [((), 1), (("kv_lens",), 16), (("q_offset",), 16)])
+@pytest.mark.parametrize(("given", "sorted_heads"), [((), 4), (("kv_lens",), 16), (("q_offset",), 16)])
 def test_a_prompt_that_may_be_the_first_in_a_roomy_cache_ends_on_its_short_tiles(given, sorted_heads):
     problem = offline.decode_problem(128, tokens=512, group=1, kv_heads=64, window=(None, 0))
     arrays = dict(problem.arrays)

@@ -9,6 +9,7 @@ from cuflash._problem import ITEM_BYTES, Decode, Problem
 
 # Each half of the chip keeps its own copy of what it reads, and the tiles' own rows pass through too.
 L2_SHARE = 1 / 3
+_SORTED_KV_HEADS = 4  # the most in a usual group
 MAX_TILES = 2**28  # so that the rows of all strips can be counted in 32 bits
 MOST_DECODED = 32  # over a cache, a sequence with more queries goes to a forward kernel
 
@@ -37,17 +38,20 @@ def schedule(
     result = _schedule(problem, length, tile_rows, problem.kv_heads * shares if key_rows else q_heads)
     uneven = problem.window != (None, None)
 
-    # Tiles of queries stay with the heads that read the same keys, since only the last ones gain from being sorted.
-    # Larger groups serve where packing hides which are last, or where uneven tiles may share a bias or mask.
+    # Tiles of equal work gain nothing from being sorted, and stay with the heads that read the same keys.
     result.group = 1 if key_rows else sharing
-    if problem.packed or (uneven and (key_rows or "bias" in problem.arrays or "mask" in problem.arrays)):
+    if uneven or problem.packed:
         if problem.packed:  # the lengths are unknown here, and usually far from even
             sequences = 1 if isinstance(problem, Decode) else max(problem.sequence_shape[0], 1)
             streamed = min(streamed, 4 * streamed // sequences)
         row_bytes = (problem.head_size + problem.value_size) * ITEM_BYTES[problem.arrays["k"].dtype]
         if key_rows:
             row_bytes = sharing * (row_bytes + 4 * problem.head_size)
-        result.group *= max(1, int(device.l2_bytes * L2_SHARE) // max(streamed * row_bytes, 1))
+        fitting = max(1, int(device.l2_bytes * L2_SHARE) // max(streamed * row_bytes, 1))
+        # Many short sequences would crowd L2 with their queries and results. That is worth it only where packing
+        # hides which tiles are last, or where they may share a bias or mask.
+        wants_all = key_rows or problem.packed or "bias" in problem.arrays or "mask" in problem.arrays
+        result.group *= fitting if wants_all else min(fitting, _SORTED_KV_HEADS)
     result.group = result.last_group = max(1, min(result.group, result.units))
     if uneven and not problem.packed and result.tickets:
         # A long tile that starts late ends alone, so the last group has waves of them, even if it spills from L2.
