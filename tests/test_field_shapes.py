@@ -28,6 +28,15 @@ def test_a_mask_and_a_bias_with_no_elements(backend, variant, batch, heads):
     check(backend, q, k, v, dout, **variant.neutral(q, k, mask=mask, bias=bias))
 
 
+@pytest.mark.parametrize("variant", [CAUSAL])
+@pytest.mark.parametrize(("q_length", "kv_length"), [(5, 0), (0, 5)])
+def test_a_shifted_bias_of_16_bits_over_no_scores(backend, variant, q_length, kv_length):
+    q, k, v, dout = variant.inputs(q_length, kv_length, batch=(2,))
+    bias = stored(np.ones((2, 1, 1, 1), q.dtype), "shifted")
+    found = backend.results(q, k, v, dout, **variant.neutral(q, k) | {"bias": bias})
+    assert not any(x.any() for name, x in found.items() if name != "lse")
+
+
 @pytest.mark.parametrize("variant", [MASKED])
 def test_a_bias_broadcast_over_an_empty_batch_axis_gets_a_zero_gradient(backend, variant):
     q, k, v, dout = variant.inputs(5, 7, batch=(2, 0))

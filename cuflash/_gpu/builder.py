@@ -150,6 +150,8 @@ class Builder:
         extents, batch_strides = self._fold_batch()
         call.batch_extents[: len(extents)] = [max(extent, 1) for extent in extents]  # the kernels divide by them
         for name, operand in self.operands.items():
+            if name == "bias" and not self.features.has_bias:
+                continue  # with no scores, the kernels are compiled without its type
             field, spec = getattr(call, name), operand.spec
             launch.bind(field, "data", operand)
             if name in params.TENSORS:
