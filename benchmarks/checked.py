@@ -37,6 +37,13 @@ def expected(case: Case, inputs: Tensors) -> list[torch.Tensor]:
         _tail(array, length, heads).transpose(0, 1).requires_grad_()
         for array, heads in zip(inputs, (group, 1, 1, group), strict=True)
     )
+    out = attended(case, q, k, v)
+    return [result.detach().transpose(0, 1) for result in (out, *torch.autograd.grad(out, (q, k, v), dout))]
+
+
+def attended(case: Case, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """For the query heads of the last KV head, which come before the tokens. The queries are the newest of those."""
+    (group, count, _), length = q.shape, k.shape[-2]
     scores = q @ k.mT / math.sqrt(case.dim)
     if case.softcap:
         scores = case.softcap * torch.tanh(scores / case.softcap)
@@ -44,10 +51,9 @@ def expected(case: Case, inputs: Tensors) -> list[torch.Tensor]:
         scores = scores + bias[0, -group:]
     if case.causal:
         positions = torch.arange(length, device=q.device)
-        behind, reach = positions[:, None] - positions, length if case.window is None else case.window
+        behind, reach = positions[-count:, None] - positions, length if case.window is None else case.window
         scores = scores.masked_fill((behind < 0) | (behind > reach), -math.inf)
-    out = scores.softmax(-1) @ v
-    return [result.detach().transpose(0, 1) for result in (out, *torch.autograd.grad(out, (q, k, v), dout))]
+    return scores.softmax(-1) @ v
 
 
 def check(case: Case, results: Tensors, truth: Tensors) -> None:

@@ -45,7 +45,7 @@ class Batch:
     def case(self) -> Case:
         """A single token sees every key, and not every peer aligns causality with the last one."""
         shape = len(self.lengths), self.lengths[-1], self.heads, self.kv_heads, self.dim
-        return Case(self.name, *shape, causal=self.tokens != 1)
+        return Case(self.name, *shape, causal=self.tokens != 1, window=self.window, softcap=self.softcap)
 
 
 BESIDE_PEERS = (
@@ -179,13 +179,7 @@ class _Data:
         batch, length, count = self.batch, self.batch.lengths[-1], self.batch.counts()[-1]
         q = self.q.flatten(0, -3)[-count:, -batch.heads // batch.kv_heads :].float().transpose(0, 1)
         k, v = self.rows[:, -length:, -1].float()
-        scores = q @ k.T / math.sqrt(batch.dim)
-        if batch.softcap:
-            scores = batch.softcap * torch.tanh(scores / batch.softcap)
-        positions = torch.arange(length, device=DEVICE)
-        behind = positions[-count:, None] - positions
-        hidden = (behind < 0) | (behind > (length if batch.window is None else batch.window))
-        return (scores.masked_fill(hidden, -math.inf).softmax(-1) @ v).transpose(0, 1)
+        return checked.attended(batch.case(), q, k, v).transpose(0, 1)
 
 
 def _offsets(lengths: tuple[int, ...]) -> torch.Tensor:
