@@ -23,15 +23,21 @@ class ForwardStrip : public Scoring<false> {
   // Turns q.k into the weights of the values. `kFirst` only saves time.
   template <bool kFirst = false, int kColumns, class Where>
   DEVICE void weigh(Fragment<kColumns>& scores, const Where& step) {
-    survey<kFirst>(scores, step);
+    score(scores, look_up<kColumns>(step));
+    survey<kFirst>(scores);
     exponentiate(scores, step);
   }
 
-  // The two parts of `weigh`. The first has all its branches, and `rescale` may follow it at once.
-  template <bool kFirst = false, int kColumns, class Where, class... Common>
-  DEVICE void survey(Fragment<kColumns>& scores, const Where& step, Common... common) {
-    score(scores, look_up<kColumns>(step), common...);
-    softmax_.survey<kFirst>(scores);
+  // The three parts of `weigh`. The first two have all its branches, and `survey` can also `rescale`.
+  template <int kColumns, class... Common>
+  DEVICE void score(Fragment<kColumns>& products, const Lookups<kColumns>& found, Common... common) const {
+    products.for_each([&](Real& product, int half, int slot) { product = score_of(product, found, half, slot).value; });
+    mask_.apply(products, found.step, common...);
+  }
+
+  template <bool kFirst = false, int kColumns, class... WeightedSum>
+  DEVICE void survey(Fragment<kColumns>& scores, WeightedSum&... weighted_sum) {
+    softmax_.survey<kFirst>(scores, weighted_sum...);
   }
 
   template <int kColumns, class Where>
@@ -43,17 +49,11 @@ class ForwardStrip : public Scoring<false> {
     });
   }
 
-  // A faster way to `weigh` and `rescale`, for a kernel that has room for the weights beside the scores: `score`, and
-  // then `venture`. It knows no dropout. See attention/softmax.cuh.
-  template <int kColumns, class... Common>
-  DEVICE void score(Fragment<kColumns>& products, const Lookups<kColumns>& found, Common... common) const {
-    products.for_each([&](Real& product, int half, int slot) { product = score_of(product, found, half, slot).value; });
-    mask_.apply(products, found.step, common...);
-  }
-
   // Makes `score` faster; see attention/mask.cuh.
   DEVICE Interval common_keys() const { return mask_.common(); }
 
+  // A faster way to go on from `score`, for a kernel that has room for the weights beside the scores. It rescales too,
+  // but knows no dropout. See attention/softmax.cuh.
   template <int kEarly, int kColumns, int kChannels, class Wait, class Use>
   DEVICE void venture(Fragment<kColumns>& scores, Fragment<kChannels>& weighted_sum, Wait wait, Use use) {
     softmax_.venture<kEarly>(scores, weighted_sum, wait, use);

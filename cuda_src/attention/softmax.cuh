@@ -35,16 +35,18 @@ class Softmax {
     for (int half = 0; half < 2; ++half) to_exponent_[half] = to_exponent_[half] * scales[half] + 1e-30f;
   }
 
-  // Moves the anchors if the scores need it. `rescale` must see the weighted sum of earlier tiles before these are
-  // added.
-  template <bool kFirst, int kColumns>
-  DEVICE void survey(Fragment<kColumns>& scores) {
+  // Moves the anchors if the scores need it. The weighted sum of earlier tiles must be rescaled before these are added.
+  // If it is given here, the usual tile takes no second branch for that.
+  template <bool kFirst, int kColumns, class... WeightedSum>
+  DEVICE void survey(Fragment<kColumns>& scores, WeightedSum&... weighted_sum) {
     auto outgrows = [&](Real top, int half) {
       return exponent_of(top - subtracted(anchor_[half], half), half) > kLargestExponent;
     };
     moved_ = false;
-    if (kFirst || __any_sync(kAllLanes, !(clearly_fits(scores, 0) & clearly_fits(scores, 1))))
+    if (kFirst || __any_sync(kAllLanes, !(clearly_fits(scores, 0) & clearly_fits(scores, 1)))) {
       move_anchors(scores, outgrows);
+      (rescale(weighted_sum), ...);
+    }
   }
 
   // Turns surveyed scores into weights.

@@ -71,7 +71,8 @@ DEVICE void attend(const Attention& call, Shared& shared, const Tile& tile, int 
     // Every branch comes first, so that the exponentials can run between the products.
     UNROLL
     for (int strip = 0; strip < kStrips; ++strip) {
-      strips[strip].survey(scores[strip], step);
+      strips[strip].score(scores[strip], strips[strip].look_up<kTileKeys>(step));
+      strips[strip].survey(scores[strip]);
       strips[strip].rescale(out[strip]);
     }
     UNROLL

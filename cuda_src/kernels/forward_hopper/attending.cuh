@@ -192,8 +192,8 @@ class AttendingWarp {
     v_.release();
     finish_products<0>(scores_);
     release_inputs(walk);
-    strip.survey(scores_, found, common_keys);
-    strip.rescale(out);
+    strip.score(scores_, found, common_keys);
+    strip.survey(scores_, out);
     strip.exponentiate(scores_, found);
     weights = rounded<Factor>(scores_);
     pin(weights);
