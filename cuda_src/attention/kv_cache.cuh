@@ -6,7 +6,8 @@
 
 using CacheElement = Either<kIsQuantized, e4m3, Element>;
 
-// What the stored values of a head are to be multiplied with.
+// What the stored values of a head are to be multiplied with. A plain number does not wait for the head.
 DEVICE Real scale_of(const Option& scales, int head) {
-  return kIsQuantized ? real_at(scales, head * scales.head_stride) : 1;
+  if constexpr (!kIsQuantized) return 1;
+  return scales.kind == kInline ? inline_real(scales.data) : real_at(scales, head * scales.head_stride);
 }
