@@ -36,7 +36,7 @@ class Softmax {
   }
 
   // Moves the anchors if the scores need it. The weighted sum of earlier tiles must be rescaled before these are added.
-  // If it is given here, the usual tile takes no second branch for that.
+  // If it is given, that is done here, which saves the usual tile a branch, and `rescale` must not follow.
   template <bool kFirst, int kColumns, class... WeightedSum>
   DEVICE void survey(Fragment<kColumns>& scores, WeightedSum&... weighted_sum) {
     auto outgrows = [&](Real top, int half) {

@@ -9,7 +9,8 @@ from cuflash._problem import ITEM_BYTES, Decode, Problem
 
 # Each half of the chip keeps its own copy of what it reads, and the tiles' own rows pass through too.
 L2_SHARE = 1 / 3
-_SORTED_KV_HEADS = 4  # the most in a usual group
+# Enough to sort together. With one, causal prompts without shared KV heads run up to 8% slower.
+_SORTED_KV_HEADS = 4
 MAX_TILES = 2**28  # so that the rows of all strips can be counted in 32 bits
 MOST_DECODED = 32  # over a cache, a sequence with more queries goes to a forward kernel
 
@@ -48,8 +49,8 @@ def schedule(
         if key_rows:
             row_bytes = sharing * (row_bytes + 4 * problem.head_size)
         fitting = max(1, int(device.l2_bytes * L2_SHARE) // max(streamed * row_bytes, 1))
-        # Many short sequences would crowd L2 with their queries and results. That is worth it only where packing
-        # hides which tiles are last, or where they may share a bias or mask.
+        # A large group of short sequences crowds L2 with their queries and results. It pays only for tiles of keys,
+        # where packing hides which tiles are last, or where heads may share a bias or mask.
         wants_all = key_rows or problem.packed or "bias" in problem.arrays or "mask" in problem.arrays
         result.group *= fitting if wants_all else min(fitting, _SORTED_KV_HEADS)
     result.group = result.last_group = max(1, min(result.group, result.units))
