@@ -17,6 +17,7 @@ from support.variants import (
     CAPPED_FP8,
     DENSE_CACHE,
     FP8_CACHE,
+    LARGE_CAPPED_FP8,
     LARGE_FP8,
     MIXED,
     PAGED,
@@ -75,6 +76,14 @@ def test_long_queries_over_fp8_keep_their_digits_where_rows_leave_the_quick_conv
     q, *arrays, options = CacheCase(variant, (70,), (100,), kv_heads=1, group=1).decode()
     options["k_scale"] = options["k_scale"] * 2.0**-power
     check_decode(backend, q * q.dtype.type(2.0**power), *arrays, **options)
+
+
+@pytest.mark.parametrize("variant", [LARGE_CAPPED_FP8])
+@pytest.mark.parametrize("scale", [0.06, 1.0])
+def test_capped_prompt_chunks_on_the_widest_single_rows_of_fp8(backend, variant, scale):
+    """At the larger scale, later steps outgrow their anchors after some of their weights were computed early."""
+    case = CacheCase(variant, (70, 70), (70, 433), kv_heads=1, group=2, page_size=1)
+    check_case(backend, case, normal=False, softcap=50.0, scale=scale)
 
 
 @pytest.mark.parametrize("variant", [CAPPED_FP8])

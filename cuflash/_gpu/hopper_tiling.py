@@ -79,8 +79,10 @@ def forward(
     has_stubs = any(0 < part % 64 <= 32 for part in (head_size, value_size))  # see attention/row_shares.cuh
     # For each key, a thread holds half a register of scores, a quarter of weights, and the bias loaded ahead.
     per_key = 3 / 4 + features.has_bias * ITEM_BYTES[features.bias_element] / 8
+    only_caps = features.has_softcap and not _has_heavy_options(features)
+    widens_most = features.is_quantized and min(head_size, value_size) > 224
     # This frees registers for Q, but only the longest products then cover the other warpgroup's softmax.
-    values_first = features.is_quantized and not options and min(head_size, value_size) > 224
+    values_first = widens_most and not options
 
     def tiling(queries: int, loader_registers: int, consumer_registers: int, loaders: int = 1) -> Forward:
         q_bytes, is_tall = queries * _row_bytes(head_size), queries > 128
@@ -107,6 +109,8 @@ def forward(
             early = 96 if queries == 64 else 32 if loaders == 2 else 48
         for_keys = keys / 2 if values_first else (keys + early / 2) * per_key
         held = min(head_size, _held_channels(features, consumer_registers - value_size // 2 - for_keys))
+        if widens_most and only_caps and not may_land_boxes and not is_irregular:
+            early = 16  # The softmax barely keeps up beside single rows. So few keys take no registers from Q.
 
         lands_boxes = may_land_boxes and not is_tall and keys % 32 == 0
         # A loading warp with 32 registers has room for one chunk. Boxes leave it more, since no lane has an address,

@@ -123,6 +123,7 @@ SLIDING = variant("float16", 256, "causal paged window invariant")
 FP8_CACHE = variant("bfloat16", 128, "causal paged fp8")
 LARGE_FP8 = variant("float16", 256, "causal paged fp8")  # the Hopper kernel takes values first, and borrows outboxes
 SMALL_FP8 = variant("float16", 64, "causal paged fp8")  # and here two steps land at once
+LARGE_CAPPED_FP8 = variant("bfloat16", 256, "causal paged fp8 softcap")
 CAPPED_FP8 = variant("bfloat16", (192, 144), "causal paged fp8 softcap")  # whose rows end inside a slab
 ODD_CACHE = variant("bfloat16", 46, "causal paged rotary")
 _CACHE_COMMON = "window key_range alibi softcap reversed draft sinks rotary positions"
