@@ -165,8 +165,10 @@ def test_long_queries_over_fp8_pages_leave_their_options_enough_registers(head_s
 
 
 @pytest.mark.parametrize("window", [(None, 0), (100, 0)])
-def test_capped_queries_over_the_widest_single_rows_of_fp8(window):
-    assert_clean(offline.decode_problem(256, tokens=300, page_size=1, given=("k_scale",), softcap=30.0, window=window))
+@pytest.mark.parametrize("softcap", [None, 30.0])
+def test_long_queries_over_the_widest_single_rows_of_fp8(window, softcap):
+    options = {"softcap": softcap, "window": window}
+    assert_clean(offline.decode_problem(256, tokens=300, page_size=1, given=("k_scale",), **options))
 
 
 def test_a_spill_and_a_serialised_product_are_noticed(monkeypatch):

@@ -78,6 +78,13 @@ def test_long_queries_over_fp8_keep_their_digits_where_rows_leave_the_quick_conv
     check_decode(backend, q * q.dtype.type(2.0**power), *arrays, **options)
 
 
+@pytest.mark.parametrize("variant", [LARGE_FP8])
+@pytest.mark.parametrize("count", [40, 140])
+def test_one_tile_after_another_on_the_widest_single_rows_of_fp8(backend, variant, count):
+    """Blocks of a small card take many tiles. Some have one step, and some leave a warpgroup without rows."""
+    check_case(backend, CacheCase(variant, (count,) * 3, (count, 333, count + 24), kv_heads=4, group=1, page_size=1))
+
+
 @pytest.mark.parametrize("variant", [LARGE_CAPPED_FP8])
 @pytest.mark.parametrize("scale", [0.06, 1.0])
 def test_capped_prompt_chunks_on_the_widest_single_rows_of_fp8(backend, variant, scale):
