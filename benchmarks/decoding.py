@@ -77,10 +77,8 @@ _UNUSUAL_PROMPTS = (
     *(Batch(f"softcap-d{dim}", *_PROMPT_SHAPES["prompts"], dim=dim, softcap=2.0) for dim in (64, 128, 256)),
     *(Batch(f"mha-d{dim}", *_PROMPT_SHAPES["prompts"], 16, 16, dim) for dim in (64, 128, 256)),
     *(Batch(f"packed-d{dim}", (8192,) * 4, (2048,) * 4, dim=dim) for dim in (64, 128, 256)),
-)
-_SLOWEST_PROMPTS = (
-    Batch("fp8-page1-softcap-window", *_PROMPT_SHAPES["prompts"], dim=256, page=1, fp8=True, window=1024, softcap=2.0),
-    Batch("fp8-page1-softcap-packed", (8192,) * 4, (2048,) * 4, dim=256, page=1, fp8=True, softcap=2.0),
+    Batch("softcap-window", *_PROMPT_SHAPES["prompts"], dim=256, window=1024, softcap=2.0),
+    Batch("softcap-packed", (8192,) * 4, (2048,) * 4, dim=256, softcap=2.0),
 )
 
 # Each beside what it is held against: another batch, or `attention` on the same lengths.
@@ -98,7 +96,6 @@ COMPARED = (
         for batch in _UNUSUAL_PROMPTS
         for page in (16, 1)
     ),
-    *((batch, None) for batch in _SLOWEST_PROMPTS),
     (Batch("mixed-page16", (2048,) * 32 + (8192,) * 2, tokens=(1,) * 32 + (2048,) * 2, page=16), None),
 )
 
