@@ -30,6 +30,7 @@ class Program:
     shared_bytes: int = 0
     wgmma_widths: frozenset[int] = field(default_factory=frozenset)
     starts_early: bool = False  # the kernel calls `wait_for_previous_kernel` of ptx/grid.cuh
+    cluster_blocks: int = 1  # for more, the entry point is declared `IN_CLUSTERS`; see ptx/cluster.cuh
 
     def source(self, roots: Sequence[Path] = (SOURCES,)) -> str:
         """The kernel with its includes written out, each from the first of `roots` that has it."""
@@ -58,8 +59,10 @@ class Program:
         return expand(f"kernels/{self.name}.cu") + "\n"
 
     def _constants(self) -> str:
-        lines = []
-        for name, value in {"threads": self.threads, "shared_bytes": self.shared_bytes, **self.constants}.items():
+        clusters = f"__cluster_dims__({self.cluster_blocks}, 1, 1)" if self.cluster_blocks > 1 else ""
+        lines = [f"#define IN_CLUSTERS {clusters}\n"]
+        sizes = {"threads": self.threads, "shared_bytes": self.shared_bytes, "cluster_blocks": self.cluster_blocks}
+        for name, value in {**sizes, **self.constants}.items():
             title = name.title().replace("_", "")
             if isinstance(value, str):
                 lines.append(f"using {title} = {value};\n")
