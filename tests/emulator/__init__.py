@@ -7,6 +7,8 @@ every thread a fiber. A new primitive needs its twin, a function in `interface.h
 It is stricter than a GPU. Shared memory starts as NaN, asynchronous work happens only when it is waited for, and warps
 run in a seeded random order, which `CUFLASH_EMULATOR_SEED` changes. A deadlock, a hang, a stray or misaligned access,
 a divergent warp collective or a missing proxy fence raises `EmulatorError` with the lines of source that led to it.
+
+One block runs at a time, or the two of a cluster, which then have at most 512 threads each.
 """
 
 from .build import EmulatorError, available

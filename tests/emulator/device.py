@@ -25,7 +25,8 @@ _ranges = {}
 class _Launch(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("entry", "params", "ranges")),
-        *((name, ctypes.c_uint32) for name in ("range_count", "blocks", "threads", "shared_bytes", "seed", "seconds")),
+        *((name, ctypes.c_uint32) for name in ("range_count", "blocks", "cluster_blocks", "threads", "shared_bytes")),
+        *((name, ctypes.c_uint32) for name in ("seed", "seconds")),
     )
 
 
@@ -111,17 +112,24 @@ class EmulatedDevice:
         return point_at
 
     def _load(self, program):
-        threads, shared_bytes = program.threads, program.shared_bytes
+        cluster_blocks, threads, shared_bytes = program.cluster_blocks, program.threads, program.shared_bytes
         params_bytes = -(-ctypes.sizeof(program.params) // 64) * 64
         _require(threads in range(32, 1025, 32), "a block is 1 to 32 whole warps", threads)
         _require(shared_bytes <= self.shared_bytes, f"a block has {self.shared_bytes} shared bytes", shared_bytes)
         _require(params_bytes <= PARAMS_LIMIT, f"parameters take at most {PARAMS_LIMIT} bytes", params_bytes)
+        if cluster_blocks != 1:
+            _require(self.architecture >= 90, "clusters need architecture 90 or later", self.architecture)
+            if cluster_blocks != 2 or threads > 512:
+                raise EmulatorError(
+                    f"An emulated cluster is 2 blocks of at most 512 threads, not {cluster_blocks} of {threads}"
+                )
         runtime = build.runtime()
         path = build.kernel(program, self.architecture)
         entry = ctypes.cast(ctypes.CDLL(str(path)).emulator_entry, ctypes.c_void_p)
 
         def launch(blocks, params_pointer, stream):
             _require(0 < blocks < 2**31, "a grid has 1 to 2**31 - 1 blocks", blocks)
+            _require(blocks % cluster_blocks == 0, f"a grid is whole clusters of {cluster_blocks} blocks", blocks)
             params = allocate(params_bytes, writable=False)
             source = ctypes.c_void_p.from_address(params_pointer)
             ctypes.memmove(params.ctypes.data, source, ctypes.sizeof(program.params))
@@ -130,7 +138,8 @@ class EmulatedDevice:
                 ranges = np.array([(start, *rest) for start, rest in reversed(_ranges.copy().items())], np.uint64)
                 seed, self.seed = self.seed, self.seed + 1
                 addresses = entry, params.ctypes.data, ranges.ctypes.data
-                request = _Launch(*addresses, len(ranges), blocks, threads, shared_bytes, seed, self.seconds)
+                sizes = len(ranges), blocks, cluster_blocks, threads, shared_bytes
+                request = _Launch(*addresses, *sizes, seed, self.seconds)
                 failure = runtime.emulator_launch(ctypes.byref(request))
             if failure:
                 raise EmulatorError(f"{program.name}, seed {seed}: {build.with_source_lines(failure.decode(), path)}")

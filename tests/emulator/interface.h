@@ -20,6 +20,7 @@ using Half = _Float16;
 // These never change within a fiber.
 __attribute__((const)) unsigned thread_index();
 __attribute__((const)) unsigned block_index();
+__attribute__((const)) unsigned block_in_cluster();
 __attribute__((const)) unsigned block_threads();
 __attribute__((const)) unsigned grid_blocks();
 
@@ -30,9 +31,10 @@ unsigned long long shuffle(unsigned mask, unsigned long long value, int source_l
 
 // Returns the number of true votes.
 int synchronize_block(bool vote);
+void synchronize_cluster();
 void named_barrier(int name, int threads, bool wait);
 void barrier_initialize(void* barrier, int arrivals);
-void barrier_arrive(void* barrier, int expected_bytes);
+void barrier_arrive(void* barrier, int expected_bytes, unsigned rank = block_in_cluster());
 void barrier_wait(void* barrier, unsigned parity);
 
 __attribute__((const)) void* shared_base();
@@ -48,6 +50,8 @@ void wait(Queue queue, int pending);
 void cp_async(void* shared, const void* global, int bytes, int read_bytes);
 void tma_load(void* shared, const void* map, void* barrier, const int (&corner)[5]);
 void bulk_load(void* shared, const void* global, int bytes, void* barrier);
+void bulk_copy_to_block(unsigned rank, const void* shared, int bytes, void* barrier);
+void store_in_block(unsigned rank, int* place, int value, void* barrier);
 void tma_store(const void* shared, const void* map, const int (&corner)[5]);
 void bulk_add(float* global, const float* shared, int bytes);
 

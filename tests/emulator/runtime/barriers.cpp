@@ -1,4 +1,4 @@
-// Votes, shuffles, and the three kinds of barrier.
+// Votes, shuffles, and the four kinds of barrier.
 #include <deque>
 
 #include "runtime.h"
@@ -6,16 +6,17 @@
 namespace emulator {
 namespace {
 
-struct {
+// Of a block or a cluster. Threads that have returned count as arrived.
+struct FullBarrier {
   u64 round;
   u32 arrived, returned;
   int votes, result;
-} block_barrier;
+} block_barriers[kMaxClusterBlocks], cluster_barrier;
 
 struct NamedBarrier {
   u64 round;
   int arrived, threads;
-} named_barriers[16];
+} named_barriers[kMaxClusterBlocks][16];
 
 struct MemoryBarrier {
   u64 events;
@@ -23,7 +24,7 @@ struct MemoryBarrier {
   int arrivals, missing_arrivals, missing_bytes;
   std::deque<Load> loads;
 };
-std::deque<MemoryBarrier> memory_barriers;
+std::deque<MemoryBarrier> memory_barriers[kMaxClusterBlocks];
 
 // An initialised mbarrier holds this plus its index.
 constexpr u64 kBarrierTag = 0x7ff9'7fff'7fff'0000;
@@ -33,18 +34,27 @@ void require_full(unsigned mask) {
   if (mask != ~0u) fail("warp collectives are emulated for the full mask only, not %#x", mask);
 }
 
-void release_block_if_complete() {
-  if (!block_barrier.arrived || block_barrier.arrived + block_barrier.returned < launch.threads) return;
-  block_barrier.result = block_barrier.votes;
-  block_barrier.arrived = block_barrier.votes = 0;
-  wake(block_barrier.round);
+void release_if_complete(FullBarrier& barrier, u32 blocks) {
+  if (!barrier.arrived || barrier.arrived + barrier.returned < blocks * launch.threads) return;
+  barrier.result = barrier.votes;
+  barrier.arrived = barrier.votes = 0;
+  wake(barrier.round);
 }
 
-MemoryBarrier& find(void* address) {
+int synchronize(FullBarrier& barrier, u32 blocks, bool vote, const char* name) {
+  ++barrier.arrived;
+  barrier.votes += vote;
+  const u64 round = barrier.round;
+  release_if_complete(barrier, blocks);
+  sleep_on(barrier.round, round, name);
+  return barrier.result;
+}
+
+MemoryBarrier& find(void* address, u32 rank) {
   check_shared("mbarrier", address, 8, 8);
-  const u64 index = *static_cast<u64*>(address) - kBarrierTag;
-  if (index >= memory_barriers.size()) fail("an mbarrier is not initialised, or was overwritten");
-  return memory_barriers[index];
+  const u64 index = *reinterpret_cast<u64*>(place_in_block("an mbarrier operation", rank, address)) - kBarrierTag;
+  if (index < memory_barriers[rank].size()) return memory_barriers[rank][index];
+  fail("an mbarrier%s is not initialised, or was overwritten", rank == current_rank ? "" : " of the other block");
 }
 
 void advance_if_complete(MemoryBarrier& barrier) {
@@ -56,20 +66,32 @@ void advance_if_complete(MemoryBarrier& barrier) {
 
 }  // namespace
 
-void begin_block_barriers() {
-  block_barrier = {};
-  for (NamedBarrier& barrier : named_barriers) barrier = {};
-  memory_barriers.clear();
+void begin_cluster_barriers() {
+  cluster_barrier = {};
+  for (u32 rank = 0; rank < launch.cluster_blocks; ++rank) {
+    block_barriers[rank] = {};
+    for (NamedBarrier& barrier : named_barriers[rank]) barrier = {};
+    memory_barriers[rank].clear();
+  }
 }
 
 void end_thread_barriers() {
-  ++block_barrier.returned;
-  release_block_if_complete();
+  ++block_barriers[current_rank].returned;
+  release_if_complete(block_barriers[current_rank], 1);
+  ++cluster_barrier.returned;
+  release_if_complete(cluster_barrier, launch.cluster_blocks);
 }
 
 void end_block_barriers() {
-  for (const MemoryBarrier& barrier : memory_barriers) {
-    if (!barrier.loads.empty()) fail("the block ends with a load in flight that no thread waited for");
+  for (u32 rank = 0; rank < launch.cluster_blocks; ++rank) {
+    for (const MemoryBarrier& barrier : memory_barriers[rank]) {
+      for (const Load& load : barrier.loads) {
+        if (rank == current_rank) fail("the block ends with a load in flight that no thread waited for");
+        if (u64(load.source) - u64(shared_window) < kSharedWindow) {
+          fail("the block ends while bulk_copy_to_block still reads its shared memory");
+        }
+      }
+    }
   }
 }
 
@@ -99,13 +121,11 @@ unsigned long long shuffle(unsigned mask, unsigned long long value, int source_l
   return own.taken;
 }
 
-int synchronize_block(bool vote) {
-  ++block_barrier.arrived;
-  block_barrier.votes += vote;
-  const u64 round = block_barrier.round;
-  release_block_if_complete();
-  sleep_on(block_barrier.round, round, "__syncthreads");
-  return block_barrier.result;
+int synchronize_block(bool vote) { return synchronize(block_barriers[current_rank], 1, vote, "__syncthreads"); }
+
+void synchronize_cluster() {
+  collective("synchronize_cluster");  // the instructions are `.aligned`
+  synchronize(cluster_barrier, launch.cluster_blocks, false, "synchronize_cluster");
 }
 
 // The hardware counts whole warps.
@@ -117,7 +137,7 @@ void named_barrier(int name, int threads, bool wait) {
   } own{name, threads};
   collective(wait ? "named_barrier_wait" : "named_barrier_arrive", &own, [](void* const* lanes) {
     const Arrival& first = *static_cast<Arrival*>(lanes[0]);
-    NamedBarrier& barrier = named_barriers[first.name];
+    NamedBarrier& barrier = named_barriers[current_rank][first.name];
     for (int lane = 0; lane < 32; ++lane) {
       Arrival& arrival = *static_cast<Arrival*>(lanes[lane]);
       if (arrival.name != first.name) fail("divergent warp collective: lanes name different barriers");
@@ -130,18 +150,18 @@ void named_barrier(int name, int threads, bool wait) {
     barrier.arrived = (barrier.arrived + 32) % barrier.threads;
     if (!barrier.arrived) wake(barrier.round);
   });
-  if (wait) sleep_on(named_barriers[name].round, own.round, "a named barrier");
+  if (wait) sleep_on(named_barriers[current_rank][name].round, own.round, "a named barrier");
 }
 
 void barrier_initialize(void* address, int arrivals) {
   check_shared("mbarrier", address, 8, 8);
   if (arrivals < 1 || arrivals >= kBarrierLimit) fail("an mbarrier cannot count %d arrivals", arrivals);
-  *static_cast<u64*>(address) = kBarrierTag + memory_barriers.size();
-  memory_barriers.push_back({0, 0, arrivals, arrivals});
+  *static_cast<u64*>(address) = kBarrierTag + memory_barriers[current_rank].size();
+  memory_barriers[current_rank].push_back({0, 0, arrivals, arrivals});
 }
 
-void barrier_arrive(void* address, int expected_bytes) {
-  MemoryBarrier& barrier = find(address);
+void barrier_arrive(void* address, int expected_bytes, unsigned rank) {
+  MemoryBarrier& barrier = find(address, rank);
   if (expected_bytes < 0 || expected_bytes >= kBarrierLimit) fail("an mbarrier cannot expect %d bytes", expected_bytes);
   if (!barrier.missing_arrivals) fail("an arrival at an mbarrier whose phase has all its arrivals and is not complete");
   barrier.missing_bytes += expected_bytes;
@@ -150,14 +170,14 @@ void barrier_arrive(void* address, int expected_bytes) {
   if (!barrier.missing_arrivals) wake(barrier.events);
 }
 
-void barrier_attach(void* address, const Load& load) {
-  MemoryBarrier& barrier = find(address);
+void barrier_attach(void* address, const Load& load, u32 rank) {
+  MemoryBarrier& barrier = find(address, rank);
   barrier.loads.push_back(load);
   wake(barrier.events);
 }
 
 void barrier_wait(void* address, unsigned parity) {
-  MemoryBarrier& barrier = find(address);
+  MemoryBarrier& barrier = find(address, current_rank);
   if (parity > 1) fail("an mbarrier's parity is 0 or 1, not %u", parity);
   while (barrier.parity == parity) {
     if (barrier.missing_arrivals || barrier.loads.empty()) {

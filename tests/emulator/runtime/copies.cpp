@@ -47,10 +47,23 @@ void finish(Queue queue, const Copy& copy) {
   }
 }
 
-void check_bulk(const char* name, const void* shared, const void* global, int bytes, bool write) {
+void check_bulk(const char* name, const void* shared, int bytes) {
   if (bytes <= 0 || bytes % 16) fail("%s of %d bytes, which is no positive multiple of 16", name, bytes);
   check_shared(name, shared, bytes, 16);
-  check_global(name, global, bytes, 16, write);
+}
+
+u64 digest_of(const void* shared, int bytes) {
+  u64 digest = 0;
+  for (int offset = 0; offset < bytes; offset += 16) digest = mix(digest, static_cast<const u8*>(shared) + offset);
+  return digest;
+}
+
+void land_from_block(const Load& load) {
+  if (digest_of(load.source, load.bytes) != load.word) {
+    fail("the source of bulk_copy_to_block at shared offset %u changed between the copy's start and this wait",
+         window_offset(load.shared) - kSharedOrigin);
+  }
+  memcpy(load.shared, load.source, load.bytes);
 }
 
 // Calls `visit` with the number of each row of the box that lies in the array, its first element there, that
@@ -74,7 +87,7 @@ void visit_rows(const Load& load, Visit visit) {
 
 void land_box(const Load& load) {
   memset(load.shared, 0, load.bytes);
-  const u32 start = shared_address(load.shared);
+  const u32 start = window_offset(load.shared);
   visit_rows(load, [&](int row, const u16* source, long column, long count) {
     u16 values[kRowBytes / 2] = {};
     memcpy(values + column, source, 2 * count);
@@ -101,9 +114,9 @@ Load box_of(const char* name, const void* shared, const void* opaque, const int 
 
 }  // namespace
 
-void begin_block_copies() {
+void begin_cluster_copies() {
   for (auto& queue : queues) {
-    for (u32 thread = 0; thread < launch.threads; ++thread) queue[thread].pending.clear();
+    for (u32 thread = 0; thread < thread_numbers(); ++thread) queue[thread].pending.clear();
   }
 }
 
@@ -130,16 +143,39 @@ void cp_async(void* shared, const void* global, int bytes, int read_bytes) {
 }
 
 void bulk_add(float* global, const float* shared, int bytes) {
-  check_bulk("bulk_add", shared, global, bytes, true);
-  for (int offset = 0; offset < bytes; offset += 16) check_fenced("bulk_add", shared_address(shared) + offset);
+  check_bulk("bulk_add", shared, bytes);
+  check_global("bulk_add", global, bytes, 16, true);
+  for (int offset = 0; offset < bytes; offset += 16) check_fenced("bulk_add", window_offset(shared) + offset);
   enqueue(kBulk, global, shared, bytes, bytes, true);
 }
 
 void bulk_load(void* shared, const void* global, int bytes, void* barrier) {
-  check_bulk("bulk_load", shared, global, bytes, false);
+  check_bulk("bulk_load", shared, bytes);
+  check_global("bulk_load", global, bytes, 16, false);
   poison(shared, bytes);
-  auto land = [](const Load& load) { memcpy(load.shared, load.global, load.bytes); };
+  auto land = [](const Load& load) { memcpy(load.shared, load.source, load.bytes); };
   barrier_attach(barrier, {land, static_cast<u8*>(shared), bytes, global});
+}
+
+void bulk_copy_to_block(unsigned rank, const void* shared, int bytes, void* barrier) {
+  const char* name = "bulk_copy_to_block";
+  check_bulk(name, shared, bytes);
+  if (rank == current_rank) fail("%s to the block itself", name);
+  u8* destination = place_in_block(name, rank, shared);
+  for (int offset = 0; offset < bytes; offset += 16) check_fenced(name, window_offset(shared) + offset);
+  poison(destination, bytes);
+  barrier_attach(barrier, {land_from_block, destination, bytes, shared, digest_of(shared, bytes)}, rank);
+}
+
+void store_in_block(unsigned rank, int* place, int value, void* barrier) {
+  check_shared("store_in_block", place, sizeof value, sizeof value);
+  u8* destination = place_in_block("store_in_block", rank, place);
+  memset(destination, kPoison, sizeof value);
+  auto land = [](const Load& load) {
+    *reinterpret_cast<u32*>(load.shared) = load.word;
+    note_shared_write(load.shared, load.bytes);
+  };
+  barrier_attach(barrier, {land, destination, sizeof value, nullptr, u32(value)}, rank);
 }
 
 void tma_load(void* shared, const void* map, void* barrier, const int (&corner)[5]) {
@@ -152,7 +188,7 @@ void tma_store(const void* shared, const void* map, const int (&corner)[5]) {
   if (*std::min_element(corner, corner + 5) < 0) fail("tma_store at a negative coordinate");
   visit_rows(box_of("tma_store", shared, map, corner, true), [&](int row, const u16* destination, long, long count) {
     for (int column = 0; column < count; column += 8) {
-      const u32 source = swizzle(shared_address(shared) + row * kRowBytes + 2 * column);
+      const u32 source = swizzle(window_offset(shared) + row * kRowBytes + 2 * column);
       const int bytes = 2 * std::min(count - column, 8L);
       check_fenced("tma_store", source);
       enqueue(kBulk, const_cast<u16*>(destination + column), shared_window + source, bytes, bytes);

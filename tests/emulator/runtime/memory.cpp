@@ -7,14 +7,14 @@ namespace emulator {
 namespace {
 
 // Margins, so that an access just outside shared memory is reported as that.
-alignas(1024) u8 shared_storage[3 * kSharedWindow];
+alignas(1024) u8 shared_storage[(kMaxClusterBlocks + 2) * kSharedWindow];
 
 // For each 16 bytes of shared memory, who wrote it last and when. Time counts the fences of all threads.
 struct Write {
   u32 thread;
   u64 time;
 };
-Write writes[kSharedWindow / 16];
+Write writes[kMaxClusterBlocks * kSharedWindow / 16];
 u64 now = 1, last_fence[kMaxThreads];
 
 // The kernel's own constants and `__device__` variables.
@@ -23,6 +23,8 @@ Range image;
 bool contains(u64 start, u64 size, const void* address, u64 bytes) {
   return u64(address) - start <= size && bytes <= size - (u64(address) - start);
 }
+
+Write* last_write(const void* shared) { return &writes[(static_cast<const u8*>(shared) - window_of(0)) / 16]; }
 
 bool on_stack(const void* address) { return u64(address) - u64(stacks) < kMaxThreads * kStackBytes; }
 
@@ -50,23 +52,31 @@ int find_image(dl_phdr_info* object, size_t, void*) {
 
 }  // namespace
 
-u8* shared_window = shared_storage + kSharedWindow;
+u8* shared_window;
+
+u8* window_of(u32 rank) { return shared_storage + (1 + rank) * kSharedWindow; }
+
+u8* place_in_block(const char* name, u32 rank, const void* shared) {
+  if (rank >= launch.cluster_blocks) fail("%s reaches block %d of a cluster of %u", name, rank, launch.cluster_blocks);
+  if (has_ended(rank)) fail("%s reaches block %u of the cluster, which has ended", name, rank);
+  return window_of(rank) + window_offset(shared);
+}
 
 void begin_launch_memory() {
   image.start = kernel_image(reinterpret_cast<void*>(launch.entry));
   dl_iterate_phdr(find_image, nullptr);
 }
 
-void begin_block_memory() {
-  poison(shared_base(), launch.shared_bytes);
-  for (u32 thread = 0; thread < launch.threads; ++thread) last_fence[thread] = now;
+void begin_cluster_memory() {
+  for (u32 rank = 0; rank < launch.cluster_blocks; ++rank) poison(window_of(rank) + kSharedOrigin, launch.shared_bytes);
+  for (u32 thread = 0; thread < thread_numbers(); ++thread) last_fence[thread] = now;
 }
 
 void* shared_base() { return shared_window + kSharedOrigin; }
 
 unsigned shared_address(const void* pointer) {
   if (!contains(u64(shared_storage), sizeof shared_storage, pointer, 1)) fail("%p is not in shared memory", pointer);
-  return static_cast<const u8*>(pointer) - shared_window;
+  return window_offset(pointer) + (current_rank << 24);
 }
 
 void check_shared(const char* name, const void* address, long bytes, int alignment) {
@@ -96,11 +106,11 @@ void check_global(const char* name, const void* address, long bytes, int alignme
 
 void poison(void* shared, long bytes) {
   memset(shared, kPoison, bytes);
-  memset(&writes[shared_address(shared) / 16], 0, (bytes + 15) / 16 * sizeof(Write));
+  memset(last_write(shared), 0, (bytes + 15) / 16 * sizeof(Write));
 }
 
 void note_shared_write(const void* address, long bytes) {
-  const u32 first = static_cast<const u8*>(address) - shared_window;
+  const u32 first = static_cast<const u8*>(address) - window_of(0);
   for (u32 chunk = first / 16; chunk * 16 < first + bytes; ++chunk) {
     writes[chunk] = {current_thread, now};
   }
@@ -110,10 +120,10 @@ void fence_async_proxy() { last_fence[current_thread] = ++now; }
 
 // Either the writer or the reader must have fenced since.
 void check_fenced(const char* name, u32 address) {
-  const Write& write = writes[address / 16];
+  const Write& write = *last_write(shared_window + address);
   if (write.time >= last_fence[write.thread] && write.time >= last_fence[current_thread]) {
     fail("%s reads shared offset %u, which thread %u wrote with no fence_async_proxy since", name,
-         address - kSharedOrigin, write.thread);
+         address - kSharedOrigin, write.thread - current_rank * kBlockStride);
   }
 }
 

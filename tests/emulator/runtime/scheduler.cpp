@@ -1,7 +1,8 @@
 // One fiber per thread, and the order in which they run.
 //
 // A sweep runs each lane of one warp until it waits. Between sweeps the warp with the highest priority that can run
-// takes over. Priorities are random and change rarely, so warps get as far ahead as their barriers allow.
+// takes over. Priorities are random and change rarely, so warps get as far ahead as their barriers allow. So
+// do blocks: in two clusters of three, all warps of one block come first.
 #include <dlfcn.h>
 #include <setjmp.h>
 #include <signal.h>
@@ -48,7 +49,7 @@ namespace emulator {
 
 Launch launch;
 u8* stacks;
-u32 current_thread;
+u32 current_thread, current_rank;
 
 namespace {
 
@@ -65,12 +66,12 @@ struct Thread {
 struct Warp {
   u64 round;
   u32 priority;
-  bool giving_way;
+  bool leads, giving_way;
   int arrived;
   const char* collective;
   void* operands[32];
 
-  u64 rank() const { return u64(!giving_way) << 32 | priority; }
+  u64 precedence() const { return u64(!giving_way) << 33 | u64(leads) << 32 | priority; }
 };
 
 constexpr u64 kZero = 0;
@@ -78,7 +79,7 @@ constexpr int kSignals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGVTALRM};
 
 Thread threads[kMaxThreads];
 Warp warps[kMaxThreads / 32];
-u32 current_block, live_threads, sweep_step, sweep_flip;
+u32 first_block, live_threads[kMaxClusterBlocks], sweep_step, sweep_flip;
 bool woken;
 volatile sig_atomic_t overdue;
 u64 random_state;
@@ -91,6 +92,8 @@ u32 draw() {
   random_state = random_state * 6364136223846793005 + 1442695040888963407;
   return random_state >> 33;
 }
+
+u32 rank_of(u32 warp) { return launch.cluster_blocks > 1 ? 32 * warp / kBlockStride : 0; }
 
 void append_list(const char* format, va_list arguments) {
   message_length += vsnprintf(message + message_length, sizeof message - message_length, format, arguments);
@@ -113,15 +116,20 @@ void append_calls(void* frame) {
   }
 }
 
-[[noreturn]] void fail_with_all_threads(const char* problem) {
-  append("%s in block %u", problem, current_block);
+void append_block(const Thread* block) {
   for (u32 first = 0, end = 1; first < launch.threads; first = end++) {
-    const Thread& thread = threads[first];
-    while (end < launch.threads && threads[end].reason == thread.reason && threads[end].counter == thread.counter)
-      ++end;
+    const Thread& thread = block[first];
+    while (end < launch.threads && block[end].reason == thread.reason && block[end].counter == thread.counter) ++end;
     append("\nthreads %u to %u ", first, end - 1);
     thread.reason ? append("wait at %s", thread.reason) : append("have returned");
     if (thread.reason) append_calls(thread.frame);
+  }
+}
+
+[[noreturn]] void fail_with_all_threads(const char* problem) {
+  for (u32 rank = 0; rank < launch.cluster_blocks; ++rank) {
+    append("%s in block %u", rank ? "\nand" : problem, first_block + rank);
+    append_block(threads + rank * kBlockStride);
   }
   siglongjmp(escape, 1);
 }
@@ -137,17 +145,18 @@ u32 choose_warp(u32 previous) {
   if (overdue) fail_with_all_threads("the kernel does not end");
   if (!woken && draw() % 64 && can_run(previous)) return previous;
   woken = false;
-  if (draw() % 8 == 0) warps[draw() % (launch.threads / 32)].priority = draw();
+  const u32 count = thread_numbers() / 32;
+  if (draw() % 8 == 0) warps[draw() % count].priority = draw();
   int best = -1;
-  for (u32 warp = 0; warp < launch.threads / 32; ++warp) {
-    if ((best < 0 || warps[warp].rank() > warps[best].rank()) && can_run(warp)) best = warp;
+  for (u32 warp = 0; warp < count; ++warp) {
+    if ((best < 0 || warps[warp].precedence() > warps[best].precedence()) && can_run(warp)) best = warp;
   }
   if (best >= 0 && warps[best].giving_way) {
     // The warps of a warpgroup wait for the same products.
     for (int warp = best & ~3; warp <= (best | 3); ++warp) warps[warp].giving_way = false;
   }
   if (best >= 0) return best;
-  for (u32 warp = 0; warp < launch.threads / 32; ++warp) {
+  for (u32 warp = 0; warp < count; ++warp) {
     if (warps[warp].arrived) fail_with_all_threads("deadlock at a divergent warp collective");
   }
   fail_with_all_threads("deadlock");
@@ -157,6 +166,8 @@ void run_next(void** save) {
   for (u32 warp = current_thread / 32;;) {
     if (sweep_step == 32) {
       warp = choose_warp(warp);
+      current_rank = rank_of(warp);
+      shared_window = window_of(current_rank);
       sweep_step = 0;
       sweep_flip = draw() % 2 * 31;
     }
@@ -172,25 +183,29 @@ void run_thread() {
   launch.entry(launch.params);
   end_thread_copies();
   end_thread_barriers();
-  if (--live_threads) sleep_on(kZero, 0, nullptr);
-  end_block_barriers();
+  if (!--live_threads[current_rank]) end_block_barriers();
+  if (live_threads[0] || live_threads[1]) sleep_on(kZero, 0, nullptr);
   emulator_switch(&threads[current_thread].stack_pointer, host_stack_pointer);
 }
 
-void run_block() {
-  for (u32 index = 0; index < launch.threads; ++index) {
+void run_cluster() {
+  for (u32 index = 0; index < thread_numbers(); ++index) {
     // Staggered, or the tops of all stacks would compete for the same cache sets.
     void** top = reinterpret_cast<void**>(stacks + (index + 1) * kStackBytes - index % 64 * 320) - kSavedWords;
     memset(top, 0, kSavedWords * sizeof *top);
     top[kResumeWord] = reinterpret_cast<void*>(run_thread);
-    threads[index] = {top, &kZero, 1, "their start", nullptr};
+    const bool exists = index - rank_of(index / 32) * kBlockStride < launch.threads;
+    threads[index] = {top, &kZero, exists, "their start", nullptr};
   }
-  for (Warp& warp : warps) warp = {0, draw()};
-  begin_block_memory();
-  begin_block_barriers();
-  begin_block_copies();
-  begin_block_wgmma();
-  live_threads = launch.threads;
+  const u32 leader = launch.cluster_blocks > 1 ? draw() % 3 : 0;
+  for (u32 warp = 0; warp < kMaxThreads / 32; ++warp) warps[warp] = {0, draw(), rank_of(warp) == leader};
+  begin_cluster_memory();
+  begin_cluster_barriers();
+  begin_cluster_copies();
+  begin_cluster_wgmma();
+  for (u32 rank = 0; rank < kMaxClusterBlocks; ++rank) {
+    live_threads[rank] = rank < launch.cluster_blocks ? launch.threads : 0;
+  }
   current_thread = 0;
   sweep_step = 32;
   woken = true;
@@ -198,11 +213,12 @@ void run_block() {
 }
 
 void run_grid() {
-  u64 step = draw() % launch.blocks + 1;
-  while (std::gcd(step, launch.blocks) != 1) ++step;
-  for (u64 index = 0, first = draw(); index < launch.blocks; ++index) {
-    current_block = (first + index * step) % launch.blocks;
-    run_block();
+  const u32 clusters = launch.blocks / launch.cluster_blocks;
+  u64 step = draw() % clusters + 1;
+  while (std::gcd(step, clusters) != 1) ++step;
+  for (u64 index = 0, first = draw(); index < clusters; ++index) {
+    first_block = (first + index * step) % clusters * launch.cluster_blocks;
+    run_cluster();
   }
 }
 
@@ -212,7 +228,7 @@ void on_signal(int number, siginfo_t* info, void* context) {
     overdue = true;
     return;
   }
-  append("block %u, thread %u: ", current_block, current_thread);
+  append("block %u, thread %u: ", block_index(), thread_index());
   if (number == SIGVTALRM) {
     append("the kernel does not end");
   } else if (number == SIGFPE) {
@@ -265,13 +281,16 @@ class Supervisor {
 
 }  // namespace
 
-unsigned thread_index() { return current_thread; }
-unsigned block_index() { return current_block; }
+unsigned thread_index() { return current_thread - current_rank * kBlockStride; }
+unsigned block_index() { return first_block + current_rank; }
+unsigned block_in_cluster() { return current_rank; }
 unsigned block_threads() { return launch.threads; }
 unsigned grid_blocks() { return launch.blocks; }
 
+bool has_ended(u32 rank) { return !live_threads[rank]; }
+
 void fail(const char* format, ...) {
-  append("block %u, thread %u: ", current_block, current_thread);
+  append("block %u, thread %u: ", block_index(), thread_index());
   va_list arguments;
   va_start(arguments, format);
   append_list(format, arguments);

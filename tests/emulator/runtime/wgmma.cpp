@@ -26,7 +26,7 @@ struct Warpgroup {
 } warpgroups[kMaxThreads / 128];
 
 Warpgroup& own_warpgroup() {
-  if ((current_thread | 127) >= launch.threads) fail("wgmma in a warpgroup of fewer than four warps");
+  if ((thread_index() | 127) >= launch.threads) fail("wgmma in a warpgroup of fewer than four warps");
   return warpgroups[current_thread / 128];
 }
 
@@ -47,20 +47,19 @@ void visit_chunks(u64 descriptor, bool transposed, int first_row, int rows, Visi
   }
 }
 
-u64 mix(u64 digest, u32 address) {
-  const u64* words = reinterpret_cast<const u64*>(shared_window + address);
-  return (digest << 7 | digest >> 57) + words[0] * 0x9e3779b97f4a7c15 + words[1];
-}
-
 u64 check_and_digest(u64 descriptor, bool transposed, int first_row, int rows) {
   if ((descriptor & ~0x3fff'3fff'3fffull) != 1ull << 62) {
     fail("wgmma descriptor %#lx: only the 128-byte swizzle with no base offset is emulated", descriptor);
+  }
+  // The rank spills into the leading offset, which only some layouts use. No swizzled tile sets that bit.
+  if (descriptor & current_rank << 20) {
+    fail("wgmma descriptor %#lx holds the block's rank: mask it off the shared address", descriptor);
   }
   u64 digest = 0;
   visit_chunks(descriptor, transposed, first_row, rows, [&](u32 address, int, int) {
     check_shared("wgmma operand", shared_window + address, 16, 16);
     check_fenced("wgmma", address);
-    digest = mix(digest, address);
+    digest = mix(digest, shared_window + address);
   });
   return digest;
 }
@@ -74,7 +73,7 @@ void read(float (&values)[16][256], u64 descriptor, bool transposed, int first_r
     const int step = transposed ? 1 : 256;
 #pragma GCC unroll 8
     for (int i = 0; i < 8; ++i) first[i * step] = widen<kBfloat>(chunk[i]);
-    digest = mix(digest, address);
+    digest = mix(digest, chunk);
   });
   if (digest != digest_at_issue) {
     fail("the wgmma operand at shared offset %ld changed between the product's issue and its wait",
@@ -152,8 +151,8 @@ void issue(void* const* lanes) {
 
 }  // namespace
 
-void begin_block_wgmma() {
-  for (u32 index = 0; index < launch.threads / 128; ++index) warpgroups[index] = {};
+void begin_cluster_wgmma() {
+  for (u32 index = 0; index < thread_numbers() / 128; ++index) warpgroups[index] = {};
 }
 
 void wgmma(const Product& product) { collective("wgmma", const_cast<Product*>(&product), issue); }
