@@ -46,30 +46,67 @@ SPOILED = [
     "missing_syncthreads",
     "missing_syncwarp",
 ]
-CASES = [*REPORTED, *SPOILED]
+REPORTED_IN_CLUSTERS = {
+    "copy_to_itself": "block 1, thread 0: bulk_copy_to_block to the block itself",
+    "block_outside_cluster": "bulk_copy_to_block reaches block 2 of a cluster of 2",
+    "short_copy": r"(?s)deadlock in block 0\nthreads 0 to 159 wait at an mbarrier.*and in block 1\n"
+    "threads 0 to 159 wait at synchronize_cluster",
+    "ragged_copy": "bulk_copy_to_block of 636 bytes",
+    "unfenced_source": "bulk_copy_to_block reads shared offset 1024, which thread . wrote with no fence_async_proxy",
+    "source_reused": "source of bulk_copy_to_block at shared offset 1024 changed",
+    "sender_ends_early": "block 1, .* ends while bulk_copy_to_block still reads",
+    "abandoned_store": "block 0, .* ends with a load in flight",
+    "uninitialised_remote_barrier": "mbarrier of the other block is not initialised",
+    "named_barrier_across_blocks": "deadlock",
+    "divergent_cluster_barrier": "divergent warp collective",
+    "rank_in_descriptor": "block 1, .* holds the block's rank",
+    "receiver_has_ended": "reaches block 0 of the cluster, which has ended",
+}
+RACES_IN_CLUSTERS = {
+    "no_barrier_after_start": "mbarrier of the other block is not initialised",
+    "no_barrier_before_end": "reaches block 0 of the cluster, which has ended",
+}
+SPOILED_IN_CLUSTERS = ["early_read_of_remote_copy", "early_read_of_remote_store", "memory_of_other_block"]
+CASES = {
+    "faults": [*REPORTED, *SPOILED],
+    "cluster_faults": [*REPORTED_IN_CLUSTERS, *RACES_IN_CLUSTERS, *SPOILED_IN_CLUSTERS],
+}
 INPUT = np.arange(1, 161, dtype=np.float32)
 INPUT.flags.writeable = False
 
 
 class Faults(SmallProgram):
     def source(self, roots):
-        return super().source(roots).replace("CASES", ", ".join(f"&Case::{name}" for name in CASES))
+        return super().source(roots).replace("CASES", ", ".join(f"&Case::{name}" for name in CASES[self.name]))
 
 
-def run(case, planted, seed=0):
-    device, kernel = emulator.EmulatedDevice(seed=seed, seconds=1), Faults("faults", Params, {}, 160, 8848)
-    return launch(device, kernel, [INPUT, np.zeros_like(INPUT)], [CASES.index(case), planted])[1]
+FAULTS = Faults("faults", Params, {}, 160, 8848)
+CLUSTER_FAULTS = Faults("cluster_faults", Params, {}, 160, 2320, cluster_blocks=2)
 
 
-@pytest.mark.parametrize("case", REPORTED)
+def run(case, planted, seed=0, clusters=1):
+    kernel = FAULTS if case in CASES["faults"] else CLUSTER_FAULTS
+    device, numbers = emulator.EmulatedDevice(seed=seed, seconds=1), [CASES[kernel.name].index(case), planted]
+    return launch(device, kernel, [INPUT, np.zeros_like(INPUT)], numbers, blocks=clusters * kernel.cluster_blocks)[1]
+
+
+@pytest.mark.parametrize("case", REPORTED | REPORTED_IN_CLUSTERS)
 def test_a_fault_is_reported(case):
     for seed in range(1 if case.startswith("endless") else 8):
-        with pytest.raises(emulator.EmulatorError, match=REPORTED[case]):
+        with pytest.raises(emulator.EmulatorError, match=(REPORTED | REPORTED_IN_CLUSTERS)[case]):
             run(case, planted=True, seed=seed)
         run(case, planted=False, seed=seed)
 
 
-@pytest.mark.parametrize("case", SPOILED)
+@pytest.mark.parametrize("case", RACES_IN_CLUSTERS)
+def test_a_race_between_blocks_shows_in_some_cluster(case):
+    for seed in range(8):
+        with pytest.raises(emulator.EmulatorError, match=RACES_IN_CLUSTERS[case]):
+            run(case, planted=True, seed=seed, clusters=16)
+        run(case, planted=False, seed=seed, clusters=16)
+
+
+@pytest.mark.parametrize("case", SPOILED + SPOILED_IN_CLUSTERS)
 def test_a_race_spoils_the_result(case):
     for seed in range(8):
         assert np.array_equal(run(case, planted=False, seed=seed), INPUT)
@@ -113,6 +150,21 @@ def test_the_limits_of_tensor_maps_hold(change, offset, rule):
 def test_the_limit_of_shared_memory_holds():
     with pytest.raises(emulator.EmulatorError, match="65536 shared bytes"):
         emulator.EmulatedDevice(75).load(program("scalars", 64, 65537))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cluster_blocks", "threads", "blocks", "rule"),
+    [
+        (89, 2, 64, 2, "clusters need architecture 90"),
+        (90, 2, 64, 3, "whole clusters of 2 blocks"),
+        (90, 4, 64, 4, "2 blocks of at most 512 threads, not 4 of 64"),
+        (90, 2, 544, 2, "2 blocks of at most 512 threads, not 2 of 544"),
+    ],
+)
+def test_the_limits_of_clusters_hold(architecture, cluster_blocks, threads, blocks, rule):
+    kernel = program("scalars", threads, cluster_blocks=cluster_blocks)
+    with pytest.raises(emulator.EmulatorError, match=rule):
+        launch(emulator.EmulatedDevice(architecture), kernel, [], blocks=blocks)
 
 
 def test_every_header_of_primitives_has_a_twin():

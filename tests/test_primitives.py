@@ -19,6 +19,10 @@ WARPGROUP_PRODUCTS = [
     program("warpgroup_products", 128, 65 * 1024 + 64, element=element, columns=columns)
     for element, columns in (("float16", 24), ("bfloat16", 176))
 ]
+EXCHANGES = [
+    program("cluster_exchange", threads, shared_bytes, cluster_blocks=2, element="float16", columns=64 * 128 // threads)
+    for threads, shared_bytes in ((128, 17 * 1024), (512, 227 * 1024))
+]
 
 
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -50,7 +54,9 @@ def run_scalars(device, part, values, rows, dtype=np.uint32):
     return launch(device, SCALARS, [values, np.zeros((rows, values.size), dtype)], [part], blocks=values.size // 64)[1]
 
 
-@pytest.mark.parametrize("kernel", [SCALARS, COPIES, *WARP_PRODUCTS, *WARPGROUP_PRODUCTS], ids=lambda one: one.name)
+@pytest.mark.parametrize(
+    "kernel", [SCALARS, COPIES, *WARP_PRODUCTS, *WARPGROUP_PRODUCTS, *EXCHANGES], ids=lambda one: one.name
+)
 def test_kernels_compile_for_hopper(kernel):
     pytest.importorskip("cupy")
     assert "warning" not in compiler.build(kernel.source(), "sm_90a").report
@@ -168,3 +174,17 @@ def test_bulk_copies_through_a_pipeline_of_barriers(hopper):
     values, start = integers(0, 9, 32), integers(1, 9, 32)
     _, total = launch(hopper, COPIES, [values, start], [1, 9], blocks=5)
     assert_array_equal(total, start + 5 * 2 * values)
+
+
+@pytest.mark.parametrize("kernel", EXCHANGES, ids=lambda one: one.threads)
+def test_the_blocks_of_a_cluster_exchange_tiles_and_numbers(hopper, kernel):
+    rounds, blocks = 5, 12
+    tiles, block = integers(0, rounds * blocks, 64, 64), np.arange(blocks)
+    arrays = [tiles.astype(np.float16), np.zeros_like(tiles), np.zeros((blocks, 3), np.uint32)]
+    _, products, facts = launch(hopper, kernel, arrays, [rounds], blocks=blocks)
+    ranks, address_tops, inverted = facts.T
+    assert_array_equal(ranks, block % 2)
+    assert_array_equal(address_tops, block % 2)
+    assert inverted.all()
+    sender = np.arange(rounds * blocks) ^ 1
+    assert_array_equal(products, (tiles @ tiles.swapaxes(1, 2))[sender] + sender[:, None, None])

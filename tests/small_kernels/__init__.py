@@ -22,9 +22,9 @@ class SmallProgram(Program):
         return super().source((*roots, Path(__file__).parent))
 
 
-def program(name, threads, shared_bytes=0, **constants):
+def program(name, threads, shared_bytes=0, cluster_blocks=1, **constants):
     widths = frozenset([constants["columns"]] if "columns" in constants else [])
-    return SmallProgram(name, Params, constants, threads, shared_bytes, widths)
+    return SmallProgram(name, Params, constants, threads, shared_bytes, widths, cluster_blocks=cluster_blocks)
 
 
 def tiled(array, box):
