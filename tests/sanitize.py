@@ -45,9 +45,10 @@ REWRITES = {
     "initcheck": {r"int kOutboxColumns = \d+": "int kOutboxColumns = 0"},
     # It does not see that a lane which releases or fills a stage after __syncwarp speaks for its warp, so all lanes do.
     "racecheck": {
-        r"if \(elect_one\(\)\) (barriers_\.freed)": r"\1",
+        r"if \(elect_one\(\)\) (\{\s+if constexpr \(kToOtherBlockToo\)|arrive_in_block)": r"\1",
         r"(freed\[stage\]\.initialize\()": r"\g<1>32 * ",
         r"if \(elect_one\(\)\) (ring\.filled\(\)\.arrive\(\))": r"\1",
+        r"if \(elect_one\(\)\) (first\.hand_over)": r"if (!elect_one()) ring.filled().arrive(); else \1",
         r"(initialize\(kFillingWarps)": r"\1 * (kLoadsRows ? 32 : 1)",
     },
 }
@@ -76,6 +77,7 @@ CACHES = [
     CacheCase(variants.FP8_CACHE, (40,), (300,), kv_heads=1, group=1, page_size=3),
     CacheCase(variants.LARGE_FP8, (40,), (300,), kv_heads=1, group=3, page_size=3),
     CacheCase(variants.LARGE_CAPPED_FP8, (40,), (200,), kv_heads=1, group=1, page_size=3),
+    CacheCase(variants.LARGE_BUSY_FP8, (40, 1, 70), (200, 9, 70), kv_heads=1, group=2, page_size=3),
     CacheCase(variants.SMALL_FP8, (40,), (700,), kv_heads=1, group=3),
     CacheCase(variants.CAPPED_FP8, (40,), (300,), kv_heads=1, group=3),
     CacheCase(variants.ALL_PAGED, (1, 3), (150, 20), kv_heads=1, page_size=7),

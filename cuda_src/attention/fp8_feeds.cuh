@@ -44,11 +44,11 @@ DEVICE void widen_step(SwizzledTile<Factor, kTileKeys, kChannels>& stage, const 
 // A later turn's stub lands with the lane that widens it.
 template <int kChannels, int kFirstPiece>
 class Fp8RowFeed : public RowSource<kChannels> {
-  using RowSource<kChannels>::warp_;
+  using Stage = SwizzledTile<Factor, kTileKeys, kChannels>;
 
  public:
-  DEVICE Fp8RowFeed(const LoadingWarp& warp, CacheAccess cache, KeyStages<kChannels>& stages)
-      : RowSource<kChannels>(warp, cache), stages_(stages) {}
+  DEVICE Fp8RowFeed(const LoadingWarp& warp, CacheAccess cache, Stage* stages, int first_channel = 0)
+      : RowSource<kChannels>(warp, cache, first_channel), stages_(stages) {}
 
   DEVICE void ask(int stage) const {
     u32 own = own_landing(stage);
@@ -69,6 +69,10 @@ class Fp8RowFeed : public RowSource<kChannels> {
     widen_step(stages_[stage], warp_, [&](int turn, int piece) { return landed(own_landing(stage), turn, piece); });
   }
 
+ protected:
+  using RowSource<kChannels>::warp_;
+  Stage* stages_;
+
  private:
   DEVICE u32 own_landing(u32 stage) const {
     return warp_.own.landing + stage % kLandedSteps * u32(sizeof(Landing::chunks[0]));
@@ -77,8 +81,6 @@ class Fp8RowFeed : public RowSource<kChannels> {
   static DEVICE Chunk* landed(u32 own, int turn, int piece) {
     return static_cast<Chunk*>(shared_pointer(own)) + 4 * ((kFirstPiece + piece) * kTileKeys + turn * kTurnKeys);
   }
-
-  KeyStages<kChannels>& stages_;
 };
 
 // Boxes are asked for as soon as they are aimed at. One that was not found arrives as zeros.

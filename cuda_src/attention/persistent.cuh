@@ -2,28 +2,9 @@
 #pragma once
 
 #include "attention/schedule.cuh"
-#include "attention/visibility.cuh"
+#include "attention/tickets.cuh"
 #include "tile/maybe.cuh"
 #include "tile/outbox.cuh"
-#include "tile/pipeline.cuh"
-
-// A launch draws exactly as many times as it has tickets, and the last draw wraps its counter back to zero.
-__device__ u32 ticket_counters[kTicketCounters];
-
-// Only the first lane gets it, and does not wait for it until it is used.
-DEVICE int draw_after(const Schedule& schedule, int ticket) {
-  if (schedule.counter < 0) return ticket;
-  return lane_index() == 0 ? atomicInc(&ticket_counters[schedule.counter], schedule.tickets - 1) : 0;
-}
-
-// Whether it does no harm to draw the next ticket a whole tile early: the tile is short, and the waves that remain
-// can even out what that costs.
-template <bool kKeyRows, int kRows>
-DEVICE bool may_draw_early(const Attention& call, const Tile& tile, int ticket) {
-  const int start = columns_in_window<kKeyRows>(call, tile.sequence, tile.first_row).start;
-  const int stop = columns_in_window<kKeyRows>(call, tile.sequence, tile.first_row + kRows - 1).stop;
-  return stop - start <= 2048 && ticket + 3 * gridDim.x < call.schedule.tickets;
-}
 
 // One warp finds the block's tiles, and mails them to the others. All lanes of a warp call together.
 class Mailbox {
@@ -33,10 +14,12 @@ class Mailbox {
     Barrier asked;
     Tile tiles[2];
     bool exists[2];
+    Maybe<kIsPaired, Relay> relay;
 
     DEVICE void initialize(int reading_warps) {
       barriers.initialize(1, reading_warps);
       asked.initialize(1);
+      if constexpr (kIsPaired) (*relay).barriers.initialize(1, 1);
     }
   };
 
@@ -44,13 +27,18 @@ class Mailbox {
 
   // The block's own number comes first, then whichever ticket is next when it is asked for, until none is left.
   // This warp calls `posted(tile)` after mailing each. If others wait for that work, `kHurries` hides the draw under
-  // it.
+  // it. In a pair, a ticket stands for twice `kHeads`, and each block takes half.
   template <bool kKeyRows, int kRows, bool kHurries = false, int kHeads = 1, class Posted>
   DEVICE void serve(const Attention& call, Posted posted) {
     int drawn;
-    for (int ticket = blockIdx.x; ticket < call.schedule.tickets;
-         ticket = gridDim.x + __shfl_sync(kAllLanes, drawn, 0)) {
-      const Tile tile = locate<kKeyRows, kRows, kHeads>(call, ticket);
+    Ring<1> relaying((*storage_.relay).barriers);
+    auto next_ticket = [&] {
+      const int own = __shfl_sync(kAllLanes, drawn, 0);
+      return ticket_holders() + (kIsPaired ? (*storage_.relay).pass(relaying, own) : own);
+    };
+    for (int ticket = blockIdx.x / kClusterBlocks; ticket < call.schedule.tickets; ticket = next_ticket()) {
+      Tile tile = locate<kKeyRows, kRows, kHeads * kClusterBlocks>(call, ticket);
+      tile.head += kHeads * block_in_pair();
       const bool is_early = kHurries && may_draw_early<kKeyRows, kRows>(call, tile, ticket);
       if (is_early) drawn = draw_after(call.schedule, ticket);
       if (has_rows<kKeyRows>(tile)) {

@@ -4,7 +4,7 @@
 // slowest of those sets the pace. No warp waits for another's copies.
 #pragma once
 
-#include "attention/fp8_feeds.cuh"
+#include "attention/pair_feed.cuh"
 
 // Rows of 16 bits go straight to their stage.
 template <int kChannels>
@@ -28,6 +28,9 @@ using Fp8Feed = Either<kLandsBoxes, Fp8BoxFeed<kChannels, kFirstPiece>, Fp8RowFe
 template <int kChannels, int kFirstPiece>
 using RowFeed = Either<kIsQuantized, Fp8Feed<kChannels, kFirstPiece>, CopyingFeed<kChannels>>;
 
+using KeyFeed = Either<kIsPaired, PairFeed, RowFeed<kHeadSize, 0>>;
+using ValueFeed = RowFeed<kValueSize, kLandedPieces<kHeadSize>>;
+
 // Fills one ring with the steps of a tile. Where K and V share it, V's feed is the `second`.
 // The ring of K `tells` of missing pages. `started()` may wait while the first step is looked up or on its way.
 template <class Started, class First, class... Second>
@@ -47,7 +50,11 @@ DEVICE void feed_rows(RowFinder finder, Ring<kStages>& ring, KeyBarriers& barrie
   auto publish = [&] {
     fence_async_proxy();
     __syncwarp();
-    if (elect_one()) ring.filled().arrive();
+    if constexpr (kSame<First, PairFeed>) {
+      if (elect_one()) first.hand_over(ring.stage(), ring.filled());
+    } else {
+      if (elect_one()) ring.filled().arrive();
+    }
     ring.advance();
   };
 

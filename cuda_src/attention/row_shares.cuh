@@ -1,8 +1,8 @@
 // Which bytes of a step each thread has, where a whole warpgroup loads a KV cache.
 //
 // A step's keys go in turns, a row to four or eight lanes, which take it in pieces: a chunk to a lane. Each of these
-// lanes looks up the row of one turn for all of them. Where the copy engine brings fp8 rows, a warp's rows of one or
-// more turns are adjacent and make a box, and all its lanes look up each box.
+// lanes looks up the row of one turn for all of them. Where the copy engine brings or sends fp8 rows, a warp's rows of
+// one or more turns are adjacent and make a run. One that it brings is a box, which all lanes look up.
 #pragma once
 
 #include "attention/key_ring.cuh"
@@ -18,7 +18,8 @@ constexpr int kTurnKeys = 128 / kRowLanes, kKeyTurns = ceil_div(kTileKeys, kTurn
 constexpr int kChunkChannels = 16 / sizeof(CacheElement), kPieceChannels = kRowLanes * kChunkChannels;
 static_assert(kKeyTurns <= kRowLanes);
 
-constexpr int kBoxTurns = kLandsBoxes ? kBoxKeys / 8 : 1, kWarpBoxes = kKeyTurns / kBoxTurns;
+constexpr int kRunKeys = kLandsBoxes ? kBoxKeys : kIsPaired ? kTileKeys / 4 : 8;
+constexpr int kRunTurns = kRunKeys / 8, kWarpBoxes = kKeyTurns / kRunTurns;
 static_assert(!kLandsBoxes || (kLoaders == 2 && kLandedSteps == 1));
 static_assert(kStages % kLandedSteps == 0);
 
@@ -39,11 +40,12 @@ constexpr int kStubTwist = 6;
 // read a swizzled box and where they write a stage.
 DEVICE int row_in_first_turn() {
   const int group = threadIdx.x / kRowLanes % kTurnKeys;
-  return kLandsBoxes ? group / 8 * kBoxKeys + (group % 8 / 2 ^ group % 2 * 5) : group;
+  if constexpr (kLandsBoxes) return group / 8 * kRunKeys + (group % 8 / 2 ^ group % 2 * 5);
+  return kIsPaired ? group / 8 * kRunKeys + group % 8 : group;
 }
 
-// From there to its row in a later turn. A warp works through one box before it skips those of the other three.
-DEVICE int rows_to_turn(int turn) { return turn / kBoxTurns * kBoxTurns * kTurnKeys + turn % kBoxTurns * 8; }
+// From there to its row in a later turn. A warp works through one run before it skips those of the other three.
+DEVICE int rows_to_turn(int turn) { return turn / kRunTurns * kRunTurns * kTurnKeys + turn % kRunTurns * 8; }
 
 DEVICE int channel_in_piece() { return lane_index() % kRowLanes * kChunkChannels; }
 
@@ -61,6 +63,7 @@ DEVICE Spot stub_spot() {
 
 DEVICE int row_to_look_up() {
   if constexpr (kLandsBoxes) return warp_index() % 4 * kBoxKeys;
+  if constexpr (kIsPaired) return lane_index() % kRunTurns * 8 + row_in_first_turn();
   return min(lane_index() % kRowLanes * kTurnKeys + row_in_first_turn(), kTileKeys - 1);
 }
 

@@ -11,21 +11,25 @@
 //
 // Barriers. A stage is filled when its bytes are ready, and free when every warp that reads it has released it. K and V
 // share theirs if one warpgroup loads both. A warp that has the copy engine bring its fp8 has a barrier for that.
+//
+// Pairs. Two blocks may attend to different heads of one KV head, and each fill half of both their stages of K. Such a
+// stage is free when the warps of both have released it.
 #include "kernels/forward_hopper/attending.cuh"
 #include "kernels/forward_hopper/loading.cuh"
 #include "ptx/grid.cuh"
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_hopper(const __grid_constant__ HopperParams params) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1) IN_CLUSTERS
+    forward_hopper(const __grid_constant__ HopperParams params) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     shared.mailbox.initialize(4 * kConsumers + (kLoadsRows ? kLoaderWarps - 1 : 2));
     shared.q_barriers.initialize(1, 4 * kConsumers);
-    shared.k_barriers.initialize(4 * kConsumers);
+    shared.k_barriers.initialize(4 * kConsumers * kClusterBlocks);
     shared.v_barriers.initialize(4 * kConsumers);
     if constexpr (kLandsBoxes) (*shared.landing).initialize();
     fence_async_proxy();
   }
-  __syncthreads();
+  kIsPaired ? synchronize_cluster() : __syncthreads();
   wait_for_previous_kernel();
   let_next_kernel_start();
 
@@ -43,4 +47,5 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) forward_hopper(const _
     if constexpr (kConsumers > 1) grow_registers<kConsumerRegisters>();
     AttendingWarp(params, shared, warp - kLoaderWarps).run();
   }
+  if constexpr (kIsPaired) synchronize_cluster();  // The other block may still reach into this one.
 }

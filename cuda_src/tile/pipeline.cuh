@@ -1,7 +1,13 @@
 // A ring of shared-memory stages that some warps fill and others read.
 #pragma once
 
-#include "ptx/barrier.cuh"
+#include "ptx/cluster.cuh"
+
+// The two blocks of a cluster can fill each other's stages.
+constexpr bool kIsPaired = kClusterBlocks == 2;
+static_assert(kClusterBlocks <= 2);
+
+DEVICE u32 block_in_pair() { return kIsPaired ? block_in_cluster() : 0; }
 
 template <int kStages>
 struct RingBarriers {
@@ -42,9 +48,13 @@ class Ring {
 
   // A reader waits until the stage is filled, and releases it when all its lanes have done with it.
   DEVICE void wait_until_filled() { barriers_.filled[stage()].wait(lap() & 1); }
+  template <bool kToOtherBlockToo = false>
   DEVICE void release() {
     __syncwarp();
-    if (elect_one()) barriers_.freed[stage()].arrive();
+    if (elect_one()) {
+      if constexpr (kToOtherBlockToo) arrive_in_block(block_in_pair() ^ 1, barriers_.freed[stage()]);
+      barriers_.freed[stage()].arrive();
+    }
     advance();
   }
 

@@ -24,7 +24,8 @@ struct SharedOperand {
 
 // Unless it is pinned, each step's descriptor is worked out before the loops, and keeps a register through them.
 DEVICE u32 operand_start(const void* tile, int chunks) {
-  u32 start = shared_address(tile) / 16 + chunks;
+  constexpr u32 kWithinBlock = kClusterBlocks > 1 ? (1 << 24) - 1 : ~0u;  // the bits above name the block
+  u32 start = (shared_address(tile) & kWithinBlock) / 16 + chunks;
   pin(start);
   return start;
 }

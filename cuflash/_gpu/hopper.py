@@ -42,7 +42,7 @@ def forward(builder: Builder) -> None:
     maps = {"q": ("q", tiling.tile_tokens), "result": ("out", 16)}
     if _box_keys(builder, tiling) > 1:
         maps |= {name: (name, _box_keys(builder, tiling)) for name in ("k", "v")}
-    order = builder.schedule(tiling.tile_tokens, tile_heads=tiling.tile_heads)
+    order = builder.schedule(tiling.tile_tokens, tile_heads=tiling.ticket_heads)
     launch = _launch(builder, _forward_program(builder, tiling), maps, order)
     if loads_rows(builder):
         launch.params.k_steps, launch.params.v_steps = (row_steps(builder.operands[name].spec) for name in "kv")
@@ -76,7 +76,7 @@ def _forward_program(builder: Builder, tiling: hopper_tiling.Forward) -> Program
     constants["factor"] = "float16" if widens else builder.problem.dtype
     threads = 128 * tiling.loaders + 2 * tiling.tile_queries
     parts = (128, value_size - 128) if threads > 384 and value_size > 192 else (value_size,)  # see tile/warpgroup.cuh
-    return _program(builder, "forward_hopper", constants, threads, {tiling.tile_keys, *parts})
+    return _program(builder, "forward_hopper", constants, threads, {tiling.tile_keys, *parts}, tiling.cluster_blocks)
 
 
 def backward(builder: Builder) -> None:
@@ -116,7 +116,9 @@ def _backward_program(builder: Builder, tiling: hopper_tiling.Backward) -> Progr
     )
 
 
-def _program(builder: Builder, name: str, constants: Mapping[str, Constant], threads: int, widths: set[int]) -> Program:
+def _program(
+    builder: Builder, name: str, constants: Mapping[str, Constant], threads: int, widths: set[int], blocks: int = 1
+) -> Program:
     return builder.program(
         name,
         {**constants, "ticket_counters": TICKET_COUNTERS},
@@ -125,12 +127,14 @@ def _program(builder: Builder, name: str, constants: Mapping[str, Constant], thr
         shared_bytes=hopper_tiling.SHARED_BYTES,
         wgmma_widths=frozenset(widths),
         starts_early=True,
+        cluster_blocks=blocks,
     )
 
 
 def _launch(builder: Builder, program: Program, maps: Mapping[str, tuple[str, int]], order: params.Schedule) -> Launch:
     """`maps` has, for fields of `params.HopperParams`, the tensor and the rows of a box."""
-    launch = builder.launch(program, min(order.tickets, builder.device.multiprocessors), order)
+    clusters = min(order.tickets, max(builder.device.multiprocessors // program.cluster_blocks, 1))
+    launch = builder.launch(program, clusters * program.cluster_blocks, order)
     launch.bind_ticket_counter(launch.params.call.schedule)
     for field, (tensor, rows) in maps.items():
         row_map.bind(launch, getattr(launch.params, field), builder.operands[tensor], rows)

@@ -15,6 +15,7 @@ class Forward(NamedTuple):
     tile_queries: int
     tile_keys: int
     tile_heads: int  # of one KV head; they have equal shares of the queries
+    cluster_blocks: int  # which take so many heads each, and share the widening of K
     query_stages: int
     stages: int
     outbox_columns: int
@@ -32,6 +33,10 @@ class Forward(NamedTuple):
     @property
     def tile_tokens(self) -> int:
         return self.tile_queries // self.tile_heads
+
+    @property
+    def ticket_heads(self) -> int:
+        return self.tile_heads * self.cluster_blocks
 
 
 class Backward(NamedTuple):
@@ -83,6 +88,8 @@ def forward(
     widens_most = features.is_quantized and min(head_size, value_size) > 224
     # This frees registers for Q, but only the longest products then cover the other warpgroup's softmax.
     values_first = widens_most and not options
+    # Without those registers, single rows leave shared memory no bandwidth unless two blocks share the widening.
+    blocks = 2 if widens_most and not values_first and not may_land_boxes and group % 2 == 0 else 1
 
     def tiling(queries: int, loader_registers: int, consumer_registers: int, loaders: int = 1) -> Forward:
         q_bytes, is_tall = queries * _row_bytes(head_size), queries > 128
@@ -125,8 +132,9 @@ def forward(
         shares = query_stages, stages, outbox, borrows and outbox > 0
         loading = loaders, lands_boxes, landed_steps, chunks * features.is_quantized
         attending = held, early, values_first
-        heads = _tile_heads(queries, keys, features, group)
-        return Forward(queries, keys, heads, *shares, loader_registers, consumer_registers, *loading, *attending)
+        heads = _tile_heads(queries, keys, features, group // blocks)
+        shape = queries, keys, heads, blocks
+        return Forward(*shape, *shares, loader_registers, consumer_registers, *loading, *attending)
 
     tall = []
     if size <= 128 and not options:

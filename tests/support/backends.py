@@ -19,7 +19,19 @@ from cuflash._problem import ArraySpec
 from cuflash._validate import validate
 from support import accuracy
 from support.storage import poisoned
-from support.variants import CACHE_PLAIN, CAPPED_FP8, LARGE_FP8, MIXED, PLAIN, SMALL_FP8, WIDE, WIDE_PLAIN, dtype_named
+from support.variants import (
+    CACHE_PLAIN,
+    CAPPED_FP8,
+    LARGE_BUSY_FP8,
+    LARGE_CAPPED_FP8,
+    LARGE_FP8,
+    MIXED,
+    PLAIN,
+    SMALL_FP8,
+    WIDE,
+    WIDE_PLAIN,
+    dtype_named,
+)
 
 OLDER_CARDS = {75: 65_536, 80: 166_912, 86: 101_376}  # the bytes of shared memory that a block may have
 
@@ -175,6 +187,7 @@ def available():
     ]
     if card.architecture == 90:  # Small cases fill a small card, and so take any tiling and either way backward.
         small = [*PLAIN, *WIDE_PLAIN, *CACHE_PLAIN, MIXED, SMALL_FP8, CAPPED_FP8, LARGE_FP8]
+        small += [LARGE_CAPPED_FP8, LARGE_BUSY_FP8]
         others.append(OtherCard("hopper_small", "hopper", small, multiprocessors=2))
     return [*on_host, *(CuPyBackend(family, family) for family in families), *others]
 

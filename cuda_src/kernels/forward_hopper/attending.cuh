@@ -262,7 +262,7 @@ class AttendingWarp {
   }
 
   DEVICE void release_inputs(const KeyWalk& walk) {
-    kSharesRing ? k_.advance() : k_.release();
+    kSharesRing ? k_.advance() : k_.release<kIsPaired>();
     if (kReleasesEarly && !walk.more()) q_.release();
   }
 

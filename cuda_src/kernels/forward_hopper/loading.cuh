@@ -58,8 +58,8 @@ DEVICE void load_rows(const HopperParams& params, Shared& shared, int warp) {
   Ring<kStages> ring(barriers);
   Landing& landing = *shared.landing;
   LoadingWarp loading = {call, warp, landing, Ring<1>(landing.arrivals[4 * kKeys + warp]), {landing, shared.k[0]}};
-  const RowFeed<kHeadSize, 0> k(loading, {call.k, params.k_steps, params.k}, shared.k);
-  const RowFeed<kValueSize, kLandedPieces<kHeadSize>> v(loading, {call.v, params.v_steps, params.v}, shared.v);
+  const KeyFeed k(loading, {call.k, params.k_steps, params.k}, shared.k);
+  const ValueFeed v(loading, {call.v, params.v_steps, params.v}, shared.v);
   auto load = [&](const Tile& tile, auto started) {
     loading.own.renew();
     const RowFinder finder(call, tile, loading.own.row);
