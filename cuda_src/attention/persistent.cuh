@@ -103,15 +103,17 @@ template <int kWarps>
 struct Outboxes {
   Maybe<(kOutboxColumns > 0), Outbox<kOutboxColumns ? kOutboxColumns : 64>[kWarps]> boxes;
 
-  template <bool kKeyRows, int kColumns>
+  template <bool kKeyRows, int kColumns, class... Work>
   DEVICE void store(int warp, const Tensor& tensor, const RowMap& map, const Tile& strip,
-                    const Fragment<kColumns>& fragment) {
+                    const Fragment<kColumns>& fragment, Work... meanwhile) {
     const Side& side = strip.sequence.row_side<kKeyRows>();
     if constexpr (kOutboxColumns > 0) {
-      boxes[warp].send(fragment, map, {strip.sequence.batch(), strip.head, side.begin, side.rows}, strip.first_row);
+      boxes[warp].send(fragment, map, {strip.sequence.batch(), strip.head, side.begin, side.rows}, strip.first_row,
+                       meanwhile...);
     } else {
       store_strip<kKeyRows>(tensor, strip, fragment);
       __syncwarp();
+      (meanwhile(), ...);
     }
   }
 };

@@ -2,9 +2,8 @@
 #pragma once
 
 #include "ptx/mma.cuh"
-#include "ptx/wgmma.cuh"
-#include "tile/fragment.cuh"
 #include "tile/tensor_rows.cuh"
+#include "tile/warpgroup.cuh"
 
 // Writes up to `kWidth` columns of a fragment, from `first` on, as the strip'th 16 rows of a tile.
 template <int kRows, int kWidth, int kColumns>
@@ -22,14 +21,18 @@ template <int kWidth>
 struct Outbox {
   SwizzledTile<Element, kStripRows, kWidth> tile;
 
-  // The map's boxes have 16 rows. `first_row` is a multiple of 16.
-  template <int kColumns>
-  DEVICE void send(const Fragment<kColumns>& fragment, const RowMap& map, const TensorRows& rows, int first_row) {
+  // The map's boxes have 16 rows. `first_row` is a multiple of 16. `meanwhile()`, if given, runs before the last
+  // columns wait for the outbox.
+  template <int kColumns, class... Work>
+  DEVICE void send(const Fragment<kColumns>& fragment, const RowMap& map, const TensorRows& rows, int first_row,
+                   Work... meanwhile) {
     UNROLL
     for (int first = 0; first < kColumns; first += kWidth) {
+      RoundedFragment<kColumns> values = rounded(fragment);
+      if (first + kWidth >= kColumns) ((pin(values), meanwhile()), ...);  // rounded first, they leave it registers
       bulk_wait_read<0>();
       __syncwarp();
-      store_shared(tile, 0, rounded(fragment), first);
+      store_shared(tile, 0, values, first);
       fence_async_proxy();
       __syncwarp();
       if (u32(first_row) < u32(rows.length) && elect_one()) {

@@ -12,6 +12,7 @@ constexpr bool kReleasesEarly = kQueryStages == 1 || kLoaders == 2 || kHasDropou
 // If a tile's Q has a place of its own and needs no converting, its first product runs under the stores of the tile
 // before.
 constexpr bool kStartsEarly = kQueryStages > 1 && !kIsQuantized;
+constexpr bool kHasScoresReady = kStartsEarly || kStartsAmidStores;  // when `attend` begins
 
 // Either all warpgroups have all of a tile's tokens, or each has a run of them in one head.
 constexpr bool kSharesTokens = kTileTokens <= kWarpgroupRows;
@@ -67,7 +68,7 @@ class AttendingWarp {
   DEVICE void run() {
     go_to_next_tile();
     while (has_tile_) {
-      if constexpr (!kStartsEarly) start_first_scores();
+      if constexpr (!kHasScoresReady) start_first_scores();
       attend(mailbox_.take());
     }
     bulk_wait_read<0>();
@@ -81,7 +82,7 @@ class AttendingWarp {
     Step first_step = next_or_outside(walk);  // with no step, all is hidden, even a NaN bias past `q_lens`
     first_step.partial |= lacks_page();
     auto finish_first_scores = [&] {
-      if constexpr (!kStartsEarly) finish_products<0>(scores_);
+      if constexpr (!kHasScoresReady) finish_products<0>(scores_);
       release_inputs(walk);
     };
     const int first_row = kSharesTokens ? tile.first_row : strip_of(tile, warp_ / 4 * 4).first_row;
@@ -213,8 +214,13 @@ class AttendingWarp {
     progress.strip.normalize(progress.out);
     if constexpr (kBorrowsOutboxes) v_.wait_until_filled();
     Exits& outboxes = kBorrowsOutboxes ? reinterpret_cast<Exits&>(shared_.v[v_.stage()]) : *shared_.outboxes;
-    outboxes.store<false>(warp_, call_.out, params_.result, own, progress.out);
-    kStartsEarly ? finish_products<0>(scores_) : prepare_tile();
+    if constexpr (kStartsAmidStores) {
+      auto start_tile = [&] { prepare_tile(), start_first_scores(); };
+      outboxes.store<false>(warp_, call_.out, params_.result, own, progress.out, start_tile);
+    } else {
+      outboxes.store<false>(warp_, call_.out, params_.result, own, progress.out);
+    }
+    kHasScoresReady ? finish_products<0>(scores_) : prepare_tile();
     if constexpr (kBorrowsOutboxes) bulk_wait_read<0>(), v_.release();
   }
 
@@ -222,7 +228,7 @@ class AttendingWarp {
   DEVICE void go_to_next_tile() {
     look_for_tile();
     prepare_tile();
-    if constexpr (kStartsEarly) start_first_scores(), finish_products<0>(scores_);
+    if constexpr (kHasScoresReady) start_first_scores(), finish_products<0>(scores_);
   }
 
   DEVICE void look_for_tile() { has_tile_ = mailbox_.has_next(); }

@@ -10,6 +10,10 @@ static_assert(kThreads == (kLoaders + kConsumers) * kWarpgroupThreads);
 
 constexpr bool kSharesRing = kLoadsRows && kLoaders == 1;
 
+// The widest outputs leave in two parts, and the next tile can start while the copy engine reads the first. That pays
+// only over single rows of fp8.
+constexpr bool kStartsAmidStores = kValuesFirst && !kLandsBoxes;
+
 using Exits = Outboxes<4 * kConsumers>;
 static_assert(!kBorrowsOutboxes || (kLoaders == 2 && sizeof(Exits) * kStages <= sizeof(KeyStages<kValueSize>)));
 
