@@ -77,7 +77,7 @@ CACHES = [
     CacheCase(variants.FP8_CACHE, (40,), (300,), kv_heads=1, group=1, page_size=3),
     CacheCase(variants.LARGE_FP8, (40,), (300,), kv_heads=1, group=3, page_size=3),
     CacheCase(variants.LARGE_CAPPED_FP8, (40,), (200,), kv_heads=1, group=1, page_size=3),
-    CacheCase(variants.LARGE_BUSY_FP8, (40, 1, 70), (200, 9, 70), kv_heads=1, group=2, page_size=3),
+    CacheCase(variants.LARGE_BUSY_FP8, (40, 1, 70), (200, 9, 70), kv_heads=1, group=4, page_size=3),
     CacheCase(variants.SMALL_FP8, (40,), (700,), kv_heads=1, group=3),
     CacheCase(variants.CAPPED_FP8, (40,), (300,), kv_heads=1, group=3),
     CacheCase(variants.ALL_PAGED, (1, 3), (150, 20), kv_heads=1, page_size=7),

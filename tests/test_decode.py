@@ -94,13 +94,16 @@ def test_capped_prompt_chunks_on_the_widest_single_rows_of_fp8(backend, variant,
     check_case(backend, case, normal=False, softcap=50.0, scale=scale)
 
 
-@pytest.mark.parametrize("variant", [LARGE_CAPPED_FP8, LARGE_BUSY_FP8])
+@pytest.mark.parametrize("variant", [LARGE_FP8, LARGE_CAPPED_FP8, LARGE_BUSY_FP8])
 @pytest.mark.parametrize(("group", "count"), [(1, 40), (2, 140), (4, 40), (6, 70)])
 def test_blocks_that_share_the_widening_of_keys_take_tile_after_tile(backend, variant, group, count):
-    """Only even groups pair them. Some tiles have one step or keys with no page, and some tickets have no rows."""
+    """Even groups pair them, whatever the lengths if `batch_invariant`.
+
+    Some tiles have one step or keys with no page, and some tickets have no rows.
+    """
     counts = (count, 1, count + 7) if "packed" in variant else (count,) * 3
     case = CacheCase(variant, counts, (count, 99, 333), group=group, page_size=3, stray_pages=True, seed=group)
-    check_case(unchecked(backend), case)
+    check_case(unchecked(backend), case, batch_invariant=True)
 
 
 @pytest.mark.parametrize("variant", [CAPPED_FP8])

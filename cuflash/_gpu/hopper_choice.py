@@ -19,6 +19,8 @@ _CACHED_KEY_TIMES = _KEY_TIMES | {3: 2.85}
 _TILE_KEYS = 128  # starting and ending a tile take about as long as these
 # Fitted to tall tiles of several heads, which take less for that, but lose a part of one more wave.
 _SHARED_TILE_KEYS, _SHARED_TILE_WAVES = 108, 0.25
+# Two blocks that share the widening take this share of the time for a key, but wait for each other between tiles.
+_PAIR_KEY_SHARE, _PAIR_TILE_KEYS = 0.97, 152
 _SAMPLED_TILES = 8  # for each head of a tile
 _FEW_KEYS = 7  # for each multiprocessor: near where the two ways of the backward pass tie on an H100
 
@@ -42,13 +44,16 @@ def _duration(builder: Builder, tiling: Forward) -> float:
     schedule, length = builder.schedule(rows, tile_heads=tiling.tile_heads), _usual_lengths(problem)[0]
     is_shared = tiling.tile_heads > 1 and tiling.tile_queries > 128
     key_times = _key_times(problem, is_shared)
+    step_keys, tile_keys = float(keys), _SHARED_TILE_KEYS if is_shared else _TILE_KEYS
+    if tiling.cluster_blocks > 1:
+        step_keys, tile_keys = keys * _PAIR_KEY_SHARE, _PAIR_TILE_KEYS
 
     def of_tile(first: int) -> float:
         own = range(max(first, 0), min(first + rows, length))
         seen = _keys_seen(problem, own.start, own.stop - 1)
         steps = ceil_div(seen.stop, keys) - seen.start // keys if seen else 1
         at_work = min(ceil_div(len(own), 64) * tiling.tile_heads, tiling.tile_queries // 64)
-        return (steps * keys + (_SHARED_TILE_KEYS if is_shared else _TILE_KEYS)) * key_times[at_work]
+        return (steps * step_keys + tile_keys) * key_times[at_work]
 
     if not schedule.tickets:
         return 0
