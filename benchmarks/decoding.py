@@ -74,7 +74,7 @@ _PROMPT_CACHES = {
 _UNUSUAL_PROMPTS = (
     *(Batch(f"d{dim}", *_PROMPT_SHAPES["prompts"], dim=dim) for dim in (80, 96, 112, 144, 160, 192, 208, 224)),
     *(Batch(f"window-d{dim}", *_PROMPT_SHAPES["prompts"], dim=dim, window=1024) for dim in (64, 128, 256)),
-    *(Batch(f"softcap-d{dim}", *_PROMPT_SHAPES["prompts"], dim=dim, softcap=2.0) for dim in (64, 128, 256)),
+    *(Batch(f"softcap-d{dim}", *_PROMPT_SHAPES["prompts"], dim=dim, softcap=2.0) for dim in (64, 128, 192, 256)),
     *(Batch(f"mha-d{dim}", *_PROMPT_SHAPES["prompts"], 16, 16, dim) for dim in (64, 128, 256)),
     *(Batch(f"packed-d{dim}", (8192,) * 4, (2048,) * 4, dim=dim) for dim in (64, 128, 256)),
     Batch("softcap-window", *_PROMPT_SHAPES["prompts"], dim=256, window=1024, softcap=2.0),

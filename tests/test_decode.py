@@ -17,7 +17,6 @@ from support.variants import (
     CAPPED_FP8,
     DENSE_CACHE,
     FP8_CACHE,
-    LARGE_BUSY_FP8,
     LARGE_CAPPED_FP8,
     LARGE_FP8,
     MIXED,
@@ -88,22 +87,17 @@ def test_one_tile_after_another_on_the_widest_single_rows_of_fp8(backend, varian
 
 @pytest.mark.parametrize("variant", [LARGE_CAPPED_FP8])
 @pytest.mark.parametrize("scale", [0.06, 1.0])
-def test_capped_prompt_chunks_on_the_widest_single_rows_of_fp8(backend, variant, scale):
-    """At the larger scale, later steps outgrow their anchors after some of their weights were computed early."""
-    case = CacheCase(variant, (70, 70), (70, 433), kv_heads=1, group=2, page_size=1)
+@pytest.mark.parametrize("group", [1, 2, 4])
+def test_capped_prompt_chunks_on_the_widest_single_rows_of_fp8(backend, variant, scale, group):
+    """At the larger scale, later steps outgrow their anchors, in a single block after it computed weights early."""
+    case = CacheCase(variant, (70, 70), (70, 433), kv_heads=1, group=group, page_size=1)
     check_case(backend, case, normal=False, softcap=50.0, scale=scale)
 
 
-@pytest.mark.parametrize("variant", [LARGE_FP8, LARGE_CAPPED_FP8, LARGE_BUSY_FP8])
-@pytest.mark.parametrize(("group", "count"), [(1, 40), (2, 140), (4, 40), (6, 70)])
-def test_blocks_that_share_the_widening_of_keys_take_tile_after_tile(backend, variant, group, count):
-    """Even groups pair them, whatever the lengths if `batch_invariant`.
-
-    Some tiles have one step or keys with no page, and some tickets have no rows.
-    """
-    counts = (count, 1, count + 7) if "packed" in variant else (count,) * 3
-    case = CacheCase(variant, counts, (count, 99, 333), group=group, page_size=3, stray_pages=True, seed=group)
-    check_case(unchecked(backend), case, batch_invariant=True)
+@pytest.mark.parametrize("variant", [variant("float16", 256, "causal paged fp8 softcap alibi")])
+def test_two_score_options_on_the_widest_single_rows_of_fp8(backend, variant):
+    """They leave a step too few keys for blocks to pair."""
+    check_case(backend, CacheCase(variant, (40,), (100,), kv_heads=1, group=4, page_size=1))
 
 
 @pytest.mark.parametrize("variant", [CAPPED_FP8])

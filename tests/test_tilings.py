@@ -10,7 +10,20 @@ from support.backends import Direct, available
 from support.cache_cases import CacheCase
 from support.cache_truth import FP8, check_decode
 from support.dry_run import DryRun
-from support.variants import CAPPED_FP8, CAUSAL, FP8_CACHE, FULL, LARGE_FP8, MIXED, PAGED, SMALL_FP8, variant
+from support.variants import (
+    CAPPED_FP8,
+    CAUSAL,
+    FP8_CACHE,
+    FULL,
+    LARGE_BUSY_FP8,
+    LARGE_CAPPED_FP8,
+    LARGE_FP8,
+    LARGE_SLOPED_FP8,
+    MIXED,
+    PAGED,
+    SMALL_FP8,
+    variant,
+)
 
 import cuflash
 from cuflash._gpu import decode_tiling, hopper_choice, params, schedule
@@ -62,6 +75,26 @@ def test_both_tilings_of_fp8_pages_that_heads_share(backend, variant, choice, mo
     monkeypatch.setattr(hopper_choice, "fastest", lambda _, tilings: tilings[choice])
     *arrays, options = CacheCase(variant, (137, 137), (137, 230), kv_heads=2, stray_pages=True).decode()
     check_decode(backend, *arrays, **options)
+
+
+@on_hopper
+@pytest.mark.parametrize("variant", [LARGE_FP8, LARGE_CAPPED_FP8, LARGE_BUSY_FP8, LARGE_SLOPED_FP8])
+@pytest.mark.parametrize(
+    ("group", "count", "pairs", "has_counter"),
+    [(2, 140, 1, True), (4, 40, 2, True), (4, 70, 3, False), (6, 70, 2, True)],
+)
+def test_pairs_of_blocks_take_tile_after_tile(backend, variant, group, count, pairs, has_counter, monkeypatch):
+    """Some tiles have one step or keys with no page, and some packed tickets have no rows."""
+    chosen = []
+    monkeypatch.setattr(hopper_choice, "fastest", lambda _, tilings: chosen.append(tilings[0]) or tilings[0])
+    monkeypatch.setattr(backend.device, "multiprocessors", 2 * pairs + 1)
+    if not has_counter:
+        monkeypatch.setattr(backend.device, "ticket_counter", lambda stream: -1)
+    counts = (count, 1, count + 7) if "packed" in variant else (count,) * 3
+    case = CacheCase(variant, counts, (count, 99, 333), group=group, page_size=3, stray_pages=True, seed=group)
+    *arrays, options = case.decode()
+    check_decode(backend, *arrays, **options)
+    assert [tiling.cluster_blocks for tiling in chosen] == [2]
 
 
 @on_hopper
@@ -245,6 +278,19 @@ def test_a_prompt_that_may_be_the_first_in_a_roomy_cache_ends_on_its_short_tiles
 def test_shared_tiles_over_a_roomy_cache_are_tall():
     shapes = (16, 1024, 32, 128), *[(16, 8192, 8, 128)] * 2
     assert launched_by(cuflash.decode, shapes)["forward_hopper"].constants["tile_queries"] == 192
+
+
+@pytest.mark.parametrize(
+    ("heads", "tokens", "keys", "blocks"),
+    [(8, 4096, 8192, 1), (16, 4096, 8192, 2), (16, 1024, 1024, 1), (32, 1024, 1024, 2)],
+)
+def test_blocks_pair_over_wide_fp8_rows_unless_longer_tiles_waste_more(heads, tokens, keys, blocks):
+    def decode(q, cache):
+        table = np.zeros((16, keys), np.int32).view(type(q))
+        cuflash.decode(q, *[cache.view(np.uint8)] * 2, block_table=table, k_scale=1.0, v_scale=1.0)
+
+    shapes = (16, tokens, heads, 256), (16 * keys, 1, 8, 128)
+    assert launched_by(decode, shapes)["forward_hopper"].cluster_blocks == blocks
 
 
 @pytest.mark.parametrize(

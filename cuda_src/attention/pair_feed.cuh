@@ -5,8 +5,10 @@
 #include "attention/fp8_feeds.cuh"
 
 constexpr int kHalfChannels = 128;
-static_assert(!kIsPaired || (kIsQuantized && !kLandsBoxes && kLoaders == 2 && kLandedSteps == 1 && kHeadSize > 192));
+static_assert(!kIsPaired || (kIsQuantized && !kLandsBoxes && kLoaders == 2 && kLandedSteps == 1));
+static_assert(!kIsPaired || (kTileKeys == 64 && kRowPieces<kHeadSize> == 2 * kRowPieces<kHalfChannels>));
 
+// To its base class, the ring is a row of half stages, of which it fills every other one.
 class PairFeed : public Fp8RowFeed<kHalfChannels, 0> {
   using Half = SwizzledTile<Factor, kTileKeys, kHalfChannels>;
 

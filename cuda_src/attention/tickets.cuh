@@ -7,7 +7,7 @@
 // A launch draws exactly as many times as it has tickets, and the last draw wraps its counter back to zero.
 __device__ u32 ticket_counters[kTicketCounters];
 
-// Each starts with its own number, and those that are drawn count from here.
+// Blocks, or pairs of them. A holder's first ticket is its own number, and the drawn ones come after all those.
 DEVICE u32 ticket_holders() { return gridDim.x / kClusterBlocks; }
 
 // Only a holder's first lane gets it, and does not wait for it until it is used.

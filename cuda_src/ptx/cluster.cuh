@@ -1,7 +1,8 @@
 // The blocks of a cluster run at the same time, and reach each other's shared memory; see `Program.cluster_blocks`.
 //
 // A place in another block is named by the same place in this one. That block must have initialised its barriers, and
-// must not have ended.
+// must not have ended. Barriers keep the scope of a block: these only order shared memory, which has no cache, and the
+// scope of a cluster would put a fence for global memory into every step.
 #pragma once
 
 #include "ptx/barrier.cuh"

@@ -29,7 +29,8 @@ struct Outbox {
     UNROLL
     for (int first = 0; first < kColumns; first += kWidth) {
       RoundedFragment<kColumns> values = rounded(fragment);
-      if (first + kWidth >= kColumns) ((pin(values), meanwhile()), ...);  // rounded first, they leave it registers
+      // Once the last columns are rounded, the fragment's registers are free for that work.
+      if (first + kWidth >= kColumns) ((pin(values), meanwhile()), ...);
       bulk_wait_read<0>();
       __syncwarp();
       store_shared(tile, 0, values, first);

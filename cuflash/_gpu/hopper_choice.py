@@ -41,6 +41,7 @@ def sees_few_keys(builder: Builder) -> bool:
 
 def _duration(builder: Builder, tiling: Forward) -> float:
     problem, rows, keys = builder.problem, tiling.tile_tokens, tiling.tile_keys
+    # Its tickets are single blocks' tiles, even where the launch pairs them.
     schedule, length = builder.schedule(rows, tile_heads=tiling.tile_heads), _usual_lengths(problem)[0]
     is_shared = tiling.tile_heads > 1 and tiling.tile_queries > 128
     key_times = _key_times(problem, is_shared)

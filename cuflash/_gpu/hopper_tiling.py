@@ -15,7 +15,7 @@ class Forward(NamedTuple):
     tile_queries: int
     tile_keys: int
     tile_heads: int  # of one KV head; they have equal shares of the queries
-    cluster_blocks: int  # which take so many heads each, and share the widening of K
+    cluster_blocks: int  # that share the widening of K, each for `tile_heads` of its own
     query_stages: int
     stages: int
     outbox_columns: int
@@ -116,6 +116,8 @@ def forward(
             early = 96 if queries == 64 else 32 if loaders == 2 else 48
         for_keys = keys / 2 if values_first else (keys + early / 2) * per_key
         held = min(head_size, _held_channels(features, consumer_registers - value_size // 2 - for_keys))
+        if blocks == 2 and options == 8 and not only_caps and not features.has_draft:
+            held = 32  # ALiBi or `key_range` alone leaves a pair that much.
         if widens_most and only_caps and blocks == 1 and not may_land_boxes and not is_irregular:
             early = 16  # The softmax barely keeps up beside single rows. So few keys take no registers from Q.
 
@@ -146,10 +148,10 @@ def forward(
         needs_more = _has_heavy_options(features) or (features.is_quantized and not may_land_boxes)
         registers = (40, 216) if needs_more else (32, 224)
         two_loaders = tiling(128, *registers, loaders=2)
-        if widens_most and not may_land_boxes and group % 2 == 0:  # Single rows leave shared memory no bandwidth.
+        # Single rows leave shared memory no bandwidth, unless two blocks share them out in runs of 16 to a warp.
+        if widens_most and not may_land_boxes and group % 2 == 0 and two_loaders.tile_keys == 64:
             pair = tiling(128, *registers, loaders=2, blocks=2)
-            suits_few_keys = two_loaders.values_first or two_loaders.tile_heads > pair.tile_heads
-            return [pair, two_loaders] if suits_few_keys else [pair]
+            return [pair] if pair.tile_heads == two_loaders.tile_heads else [pair, two_loaders]
         return [two_loaders, *(one for one in tall if one.tile_heads > 1)]
     usual = tiling(128, *((24, 240) if value_size > 192 and not _looks_up(features) else (40, 232)))
     return [usual] if options else [usual, tiling(64, 40, 232), *tall]

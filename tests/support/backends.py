@@ -25,6 +25,7 @@ from support.variants import (
     LARGE_BUSY_FP8,
     LARGE_CAPPED_FP8,
     LARGE_FP8,
+    LARGE_SLOPED_FP8,
     MIXED,
     PLAIN,
     SMALL_FP8,
@@ -133,13 +134,13 @@ class OtherCard(Direct):
         return variant in self._variants and super().runs(variant)
 
     @functools.cached_property
-    def _device(self):
+    def device(self):
         device = _gpu.Device(0, **self._card)
         device.multiprocessors = self._multiprocessors or device.multiprocessors
         return device
 
     def execute(self, problem, views):
-        plan, specs = _gpu.plan(problem, self._device), problem.arrays.values()
+        plan, specs = _gpu.plan(problem, self.device), problem.arrays.values()
         copies = [view if spec.on_host else to_cupy(view) for spec, view in zip(specs, views, strict=True)]
         values = [copy if spec.on_host else copy.data.ptr for spec, copy in zip(specs, copies, strict=True)]
         workspace = _allocate_poisoned(plan.workspace_bytes)
@@ -161,8 +162,12 @@ class Emulated(Direct):
         long = hypothesis.settings().max_examples >= hypothesis.settings.get_profile("long").max_examples
         return (long or variant not in WIDE) and super().runs(variant)
 
+    @property
+    def device(self):
+        return emulator.default_device(self._architecture)
+
     def execute(self, problem, views):
-        emulator.run(problem, views, emulator.default_device(self._architecture))
+        emulator.run(problem, views, self.device)
 
 
 CPU = Backend("cpu", "cpu")
@@ -187,7 +192,7 @@ def available():
     ]
     if card.architecture == 90:  # Small cases fill a small card, and so take any tiling and either way backward.
         small = [*PLAIN, *WIDE_PLAIN, *CACHE_PLAIN, MIXED, SMALL_FP8, CAPPED_FP8, LARGE_FP8]
-        small += [LARGE_CAPPED_FP8, LARGE_BUSY_FP8]
+        small += [LARGE_CAPPED_FP8, LARGE_BUSY_FP8, LARGE_SLOPED_FP8]
         others.append(OtherCard("hopper_small", "hopper", small, multiprocessors=2))
     return [*on_host, *(CuPyBackend(family, family) for family in families), *others]
 

@@ -8,8 +8,8 @@
 // A single stage of Q comes free long after a deep ring has room for the next tile's rows.
 constexpr bool kLoadsQueriesLate = kSharesRing && kQueryStages == 1;
 
-// Rows in a shared ring wait for the next ticket, unless two landed steps give their warps a lead. So does a tile
-// that starts amid the stores.
+// A tile that starts amid the stores waits for its ticket. So do rows in a shared ring, unless two landed steps give
+// their warps a lead.
 constexpr bool kHurries = (kSharesRing && kLandedSteps == 1) || kStartsAmidStores;
 
 // Calls `posted(tile)` after each.
