@@ -69,16 +69,19 @@ class RowFinder {
   bool more_ = true;
 };
 
+// What each block of a pair loads of K. Its V is wider.
+constexpr int kHalfChannels = 128;
+
 // The rows of K or of V. One that was not found arrives as zeros.
 template <int kChannels>
 class RowSource {
  public:
-  DEVICE RowSource(const LoadingWarp& warp, CacheAccess cache, int first_channel = 0)
-      : warp_(warp), cache_(cache.tensor), steps_(cache.steps), first_channel_(first_channel) {}
+  DEVICE RowSource(const LoadingWarp& warp, CacheAccess cache)
+      : warp_(warp), cache_(cache.tensor), steps_(cache.steps) {}
 
   DEVICE void aim_at_head(int head) {
     const u32 chunk_bytes = warp_.own.landing % kPieceBytes;  // a chunk's place in its piece, without a register
-    const CacheElement* first = cache_row<CacheElement>(cache_, {0, 0}, head) + first_channel_;
+    const CacheElement* first = cache_row<CacheElement>(cache_, {0, 0}, head) + first_channel();
     origin_ = opaque_global(reinterpret_cast<const u8*>(first) + chunk_bytes);
   }
 
@@ -113,17 +116,18 @@ class RowSource {
   static constexpr int kPieces = kRowPieces<kChannels>, kPieceBytes = kRowLanes * sizeof(Chunk);
   static constexpr u32 kNoRow = ~0u;
 
+  static DEVICE int first_channel() { return kChannels == kHalfChannels ? block_in_pair() * kHalfChannels : 0; }
+
   // Head sizes are compiled in steps of 16, so a last chunk of eight channels may be missing. So may the end of a
   // pair's second half.
   DEVICE bool is_stored(int piece) const {
     constexpr bool kMayFallShort = kChunkChannels < 16 || (kIsPaired && kHeadSize < 256);
-    const int channel = first_channel_ + piece * kPieceChannels + channel_in_piece();
+    const int channel = first_channel() + piece * kPieceChannels + channel_in_piece();
     return !kMayFallShort || piece < kPieces - 1 || channel < cache_.channels;
   }
 
   const Tensor& cache_;
   const RowSteps& steps_;
-  int first_channel_;
   const u8* origin_;
   u32 offsets_[kKeyTurns];
 };
