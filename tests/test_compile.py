@@ -181,6 +181,10 @@ def test_pairs_of_blocks_leave_packing_and_a_window_enough_registers(given):
     assert_clean(offline.decode_problem(256, tokens=300, page_size=1, given=given, window=(100, 0)))
 
 
+def test_a_pair_of_blocks_whose_second_half_ends_early():
+    assert_clean(offline.decode_problem(240, tokens=300, page_size=1, given=("k_scale",)))
+
+
 def test_a_spill_and_a_serialised_product_are_noticed(monkeypatch):
     (tiling,) = hopper_tiling.backward(128, 128, Features(), may_add_dq=True)
     starved = tiling._replace(loader_registers=152, consumer_registers=176)
