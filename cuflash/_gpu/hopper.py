@@ -76,7 +76,7 @@ def _forward_program(builder: Builder, tiling: hopper_tiling.Forward) -> Program
     constants["factor"] = "float16" if widens else builder.problem.dtype
     threads = 128 * tiling.loaders + 2 * tiling.tile_queries
     parts = (128, value_size - 128) if threads > 384 and value_size > 192 else (value_size,)  # see tile/warpgroup.cuh
-    return _program(builder, "forward_hopper", constants, threads, {tiling.tile_keys, *parts}, tiling.cluster_blocks)
+    return _program(builder, "forward_hopper", constants, threads, {tiling.tile_keys, *parts})
 
 
 def backward(builder: Builder) -> None:
@@ -116,9 +116,7 @@ def _backward_program(builder: Builder, tiling: hopper_tiling.Backward) -> Progr
     )
 
 
-def _program(
-    builder: Builder, name: str, constants: Mapping[str, Constant], threads: int, widths: set[int], blocks: int = 1
-) -> Program:
+def _program(builder: Builder, name: str, constants: Mapping[str, Constant], threads: int, widths: set[int]) -> Program:
     return builder.program(
         name,
         {**constants, "ticket_counters": TICKET_COUNTERS},
@@ -127,7 +125,7 @@ def _program(
         shared_bytes=hopper_tiling.SHARED_BYTES,
         wgmma_widths=frozenset(widths),
         starts_early=True,
-        cluster_blocks=blocks,
+        cluster_blocks=constants.get("cluster_blocks", 1),
     )
 
 
