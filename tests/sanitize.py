@@ -45,7 +45,8 @@ REWRITES = {
     "initcheck": {r"int kOutboxColumns = \d+": "int kOutboxColumns = 0"},
     # It does not see that a lane which releases or fills a stage after __syncwarp speaks for its warp, so all lanes do.
     "racecheck": {
-        r"if \(elect_one\(\)\) (\{\s+if constexpr \(kToOtherBlockToo\)|arrive_in_block)": r"\1",
+        r"if \(elect_one\(\)\) (\{\s+if constexpr \(kToOtherBlockToo\))": r"\1",
+        r"if \(elect_one\(\)\) (arrive_in_block)": r"\1",
         r"(freed\[stage\]\.initialize\()": r"\g<1>32 * ",
         r"if \(elect_one\(\)\) (ring\.filled\(\)\.arrive\(\))": r"\1",
         r"if \(elect_one\(\)\) (first\.hand_over)": r"if (!elect_one()) ring.filled().arrive(); else \1",
