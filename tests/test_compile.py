@@ -166,7 +166,7 @@ def test_long_queries_over_fp8_pages_leave_their_options_enough_registers(head_s
 
 @pytest.mark.parametrize("window", [(None, 0), (100, 0)])
 @pytest.mark.parametrize(
-    ("softcap", "group", "blocks"), [(None, 4, [1]), (30.0, 1, [1]), (30.0, 2, [2, 1]), (30.0, 4, [2])]
+    ("softcap", "group", "blocks"), [(None, 2, [2, 1]), (30.0, 1, [1]), (30.0, 2, [2, 1]), (30.0, 4, [2])]
 )
 def test_long_queries_over_the_widest_single_rows_of_fp8(window, softcap, group, blocks):
     options = {"softcap": softcap, "window": window, "group": group}
@@ -175,14 +175,14 @@ def test_long_queries_over_the_widest_single_rows_of_fp8(window, softcap, group,
     assert_clean(call)
 
 
-@pytest.mark.parametrize("given", [("alibi_slopes",), ("range_start", "range_stop")], ids=str)
+@pytest.mark.parametrize("given", [(), ("alibi_slopes",), ("range_start", "range_stop")], ids=str)
 def test_pairs_of_blocks_leave_packing_and_a_window_enough_registers(given):
     given = ("k_scale", "cu_seqlens_q", *given)
     assert_clean(offline.decode_problem(256, tokens=300, page_size=1, given=given, window=(100, 0)))
 
 
 def test_a_pair_of_blocks_whose_second_half_ends_early():
-    assert_clean(offline.decode_problem(240, tokens=300, page_size=1, given=("k_scale",), softcap=30.0))
+    assert_clean(offline.decode_problem(240, tokens=300, page_size=1, given=("k_scale",)))
 
 
 def test_a_spill_and_a_serialised_product_are_noticed(monkeypatch):

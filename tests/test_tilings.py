@@ -78,7 +78,7 @@ def test_both_tilings_of_fp8_pages_that_heads_share(backend, variant, choice, mo
 
 
 @on_hopper
-@pytest.mark.parametrize("variant", [LARGE_CAPPED_FP8, LARGE_BUSY_FP8, LARGE_SLOPED_FP8])
+@pytest.mark.parametrize("variant", [LARGE_FP8, LARGE_CAPPED_FP8, LARGE_BUSY_FP8, LARGE_SLOPED_FP8])
 @pytest.mark.parametrize(
     ("group", "count", "pairs", "has_counter"),
     [(2, 140, 1, True), (4, 40, 2, True), (4, 70, 3, False), (6, 70, 2, True)],
@@ -287,7 +287,7 @@ def test_shared_tiles_over_a_roomy_cache_are_tall():
 def test_blocks_pair_over_wide_fp8_rows_unless_longer_tiles_waste_more(heads, tokens, keys, blocks):
     def decode(q, cache):
         table = np.zeros((16, keys), np.int32).view(type(q))
-        cuflash.decode(q, *[cache.view(np.uint8)] * 2, block_table=table, k_scale=1.0, v_scale=1.0, softcap=30.0)
+        cuflash.decode(q, *[cache.view(np.uint8)] * 2, block_table=table, k_scale=1.0, v_scale=1.0)
 
     shapes = (16, tokens, heads, 256), (16 * keys, 1, 8, 128)
     assert launched_by(decode, shapes)["forward_hopper"].cluster_blocks == blocks

@@ -47,8 +47,8 @@ class Fp8RowFeed : public RowSource<kChannels> {
   using Stage = SwizzledTile<Factor, kTileKeys, kChannels>;
 
  public:
-  DEVICE Fp8RowFeed(const LoadingWarp& warp, CacheAccess cache, Stage* stages, int first_channel = 0)
-      : RowSource<kChannels>(warp, cache, first_channel), stages_(stages) {}
+  DEVICE Fp8RowFeed(const LoadingWarp& warp, CacheAccess cache, Stage* stages)
+      : RowSource<kChannels>(warp, cache), stages_(stages) {}
 
   DEVICE void ask(int stage) const {
     u32 own = own_landing(stage);

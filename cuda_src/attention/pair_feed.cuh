@@ -4,9 +4,9 @@
 
 #include "attention/fp8_feeds.cuh"
 
-constexpr int kHalfChannels = 128;
 static_assert(!kIsPaired || (kIsQuantized && !kLandsBoxes && kLoaders == 2 && kLandedSteps == 1));
 static_assert(!kIsPaired || (kTileKeys == 64 && kRowPieces<kHeadSize> == 2 * kRowPieces<kHalfChannels>));
+static_assert(!kIsPaired || kValueSize > kHalfChannels);
 
 // To its base class, the ring is a row of half stages, of which it fills every other one.
 class PairFeed : public Fp8RowFeed<kHalfChannels, 0> {
@@ -14,7 +14,7 @@ class PairFeed : public Fp8RowFeed<kHalfChannels, 0> {
 
  public:
   DEVICE PairFeed(const LoadingWarp& warp, CacheAccess cache, KeyStages<kHeadSize>& stages)
-      : Fp8RowFeed(warp, cache, reinterpret_cast<Half*>(stages) + block_in_pair(), block_in_pair() * kHalfChannels) {}
+      : Fp8RowFeed(warp, cache, reinterpret_cast<Half*>(stages) + block_in_pair()) {}
 
   template <int kLater>
   DEVICE void fill(int stage) const {

@@ -69,27 +69,19 @@ class RowFinder {
   bool more_ = true;
 };
 
-// Where in a row a block's loads begin. Only pairs store it, since one more member makes head size 64 spill.
-struct FixedStart {
-  static constexpr int first_channel_ = 0;
-  DEVICE explicit FixedStart(int) {}
-};
-struct StoredStart {
-  int first_channel_;
-};
-using RowStart = Either<kIsPaired, StoredStart, FixedStart>;
+// What each block of a pair loads of K. Its V is wider.
+constexpr int kHalfChannels = 128;
 
 // The rows of K or of V. One that was not found arrives as zeros.
 template <int kChannels>
-class RowSource : RowStart {
+class RowSource {
  public:
-  DEVICE RowSource(const LoadingWarp& warp, CacheAccess cache, int first_channel = 0)
-      : RowStart{first_channel}, warp_(warp), cache_(cache.tensor), steps_(cache.steps) {}
+  DEVICE RowSource(const LoadingWarp& warp, CacheAccess cache)
+      : warp_(warp), cache_(cache.tensor), steps_(cache.steps) {}
 
   DEVICE void aim_at_head(int head) {
-    const u32 chunk_bytes = warp_.own.landing % kPieceBytes;  // a chunk's place in its piece, without a register
-    const CacheElement* first = cache_row<CacheElement>(cache_, {0, 0}, head) + first_channel_;
-    origin_ = opaque_global(reinterpret_cast<const u8*>(first) + chunk_bytes);
+    const CacheElement* first = cache_row<CacheElement>(cache_, {0, 0}, head) + first_channel();
+    origin_ = opaque_global(reinterpret_cast<const u8*>(first) + chunk_bytes());
   }
 
   DEVICE void aim_at(const RowFinder& finder) {
@@ -122,13 +114,19 @@ class RowSource : RowStart {
  private:
   static constexpr int kPieces = kRowPieces<kChannels>, kPieceBytes = kRowLanes * sizeof(Chunk);
   static constexpr u32 kNoRow = ~0u;
+  static constexpr bool kIsHalf = kIsPaired && kChannels == kHalfChannels;
+
+  static DEVICE int first_channel() { return kIsHalf ? block_in_pair() * kHalfChannels : 0; }
+
+  // A chunk's place in its piece, without a register.
+  DEVICE u32 chunk_bytes() const { return warp_.own.landing % kPieceBytes; }
 
   // Head sizes are compiled in steps of 16, so a last chunk of eight channels may be missing. So may the end of a
   // pair's second half.
   DEVICE bool is_stored(int piece) const {
-    constexpr bool kMayFallShort = kChunkChannels < 16 || (kIsPaired && kHeadSize < 256);
-    const int channel = first_channel_ + piece * kPieceChannels + channel_in_piece();
-    return !kMayFallShort || piece < kPieces - 1 || channel < cache_.channels;
+    if (piece < kPieces - 1) return true;
+    if constexpr (kIsHalf && kHeadSize < 256) return first_channel() + piece * kPieceBytes + chunk_bytes() < kHeadSize;
+    return kChunkChannels == 16 || piece * kPieceChannels + channel_in_piece() < cache_.channels;
   }
 
   const Tensor& cache_;

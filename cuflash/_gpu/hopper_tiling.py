@@ -86,12 +86,12 @@ def forward(
     per_key = 3 / 4 + features.has_bias * ITEM_BYTES[features.bias_element] / 8
     only_caps = features.has_softcap and not _has_heavy_options(features)
     widens_most = features.is_quantized and min(head_size, value_size) > 224
-    # This frees registers for Q, but only the longest products then cover the other warpgroup's softmax.
-    values_first = widens_most and not options
 
     def tiling(
         queries: int, loader_registers: int, consumer_registers: int, loaders: int = 1, blocks: int = 1
     ) -> Forward:
+        # This frees registers for Q, but only the longest products then cover the other warpgroup's softmax.
+        values_first = widens_most and not options and blocks == 1
         q_bytes, is_tall = queries * _row_bytes(head_size), queries > 128
         spare = min(consumer_registers - (32 if is_tall else 28), 192) - value_size // 2 - options
         room = _TILE_BYTES - (1 + is_tall) * q_bytes - (0 if landing_bytes else queries * _row_bytes(64))
@@ -116,7 +116,9 @@ def forward(
             early = 96 if queries == 64 else 32 if loaders == 2 else 48
         for_keys = keys / 2 if values_first else (keys + early / 2) * per_key
         held = min(head_size, _held_channels(features, consumer_registers - value_size // 2 - for_keys))
-        if widens_most and only_caps and not may_land_boxes and not is_irregular:
+        if blocks == 2 and options == 8 and not only_caps and not features.has_draft:
+            held = 32  # ALiBi or `key_range` alone leaves a pair that much.
+        if widens_most and only_caps and blocks == 1 and not may_land_boxes and not is_irregular:
             early = 16  # The softmax barely keeps up beside single rows. So few keys take no registers from Q.
 
         lands_boxes = may_land_boxes and not is_tall and keys % 32 == 0
@@ -147,7 +149,7 @@ def forward(
         registers = (40, 216) if needs_more else (32, 224)
         two_loaders = tiling(128, *registers, loaders=2)
         # Single rows leave shared memory no bandwidth, unless two blocks share them out in runs of 16 to a warp.
-        if widens_most and options and not may_land_boxes and group % 2 == 0 and two_loaders.tile_keys == 64:
+        if widens_most and not may_land_boxes and group % 2 == 0 and two_loaders.tile_keys == 64:
             pair = tiling(128, *registers, loaders=2, blocks=2)
             return [pair] if pair.tile_heads == two_loaders.tile_heads else [pair, two_loaders]
         return [two_loaders, *(one for one in tall if one.tile_heads > 1)]

@@ -235,6 +235,8 @@ class AttendingWarp {
 
   DEVICE void prepare_tile() {
     held_ = {};  // or all of the last tile's would seem to be needed still
+    // A pair needs these two registers as well. Freeing them everywhere slows head sizes 80 and 112.
+    if constexpr (kIsPaired) query_scales_[0] = query_scales_[1] = 0;
     if (!has_tile_) return;
     const Real key_scale = scale_of(call_.k_scale, kv_head_of(call_, mailbox_.peek().head));
     q_.wait_until_filled();
