@@ -39,6 +39,14 @@ DEVICE RangeSummary* range_summaries(const Attention& call, int batch) {
   return &element_at<RangeSummary>(call.range_summaries, i64(batch) * ceil_div(call.q_length, kSummaryBlock));
 }
 
+// An interval that holds the ranges of these queries, which lie inside the length. The whole warp looks together.
+DEVICE Interval hull_of_ranges(const Attention& call, const Sequence& sequence, Interval queries) {
+  const int begin = sequence.queries.begin, block = u32(begin + queries.start) / kSummaryBlock + lane_index();
+  Interval some = {call.kv_length, 0};
+  if (block * kSummaryBlock < begin + queries.stop) some = range_summaries(call, sequence.batch())[block].some;
+  return {warp_min(some.start), -warp_min(-some.stop)};
+}
+
 // Errs towards both flags. The intervals are not empty and lie inside the lengths.
 DEVICE u32 coverage(const Attention& call, const Tile& tile, Interval queries, Interval keys) {
   const int begin = tile.sequence.queries.begin, batch = tile.sequence.batch();

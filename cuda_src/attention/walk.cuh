@@ -15,10 +15,11 @@ class Walk {
   // The tile's head is a query head, also when its rows are keys.
   DEVICE Walk(const Attention& call, const Tile& tile) : call_(call), tile_(tile) {
     const Interval own = rows();
-    const int start = columns_in_window<kKeyRows>(call, tile.sequence, own.start).start;
-    const int stop = columns_in_window<kKeyRows>(call, tile.sequence, own.stop - 1).stop;
-    first_ = u32(start) / kColumns;
-    end_ = own.start < own.stop && start < stop ? ceil_div<u32>(stop, kColumns) : first_;
+    Interval seen = {columns_in_window<kKeyRows>(call, tile.sequence, own.start).start,
+                     columns_in_window<kKeyRows>(call, tile.sequence, own.stop - 1).stop};
+    if constexpr (kHasRange && !kSparse) seen = seen.within(hull_of_ranges(call, tile.sequence, own));
+    first_ = u32(seen.start) / kColumns;
+    end_ = own.start < own.stop && seen.start < seen.stop ? ceil_div<u32>(seen.stop, kColumns) : first_;
     look_ahead();
   }
 
@@ -35,7 +36,8 @@ class Walk {
   }
 
  private:
-  static constexpr bool kSparse = kHasRange || kHasMask;
+  // The ranges of neighbouring queries seldom leave gaps, but the queries that see a key may lie anywhere.
+  static constexpr bool kSparse = kHasMask || (kHasRange && kKeyRows);
 
   DEVICE Interval rows() const {
     return Interval{tile_.first_row, tile_.first_row + kRows}.within({0, tile_.sequence.row_side<kKeyRows>().length});
