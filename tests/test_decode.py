@@ -22,6 +22,7 @@ from support.variants import (
     MIXED,
     PAGED,
     SLIDING,
+    SLOPED_FP8,
     variant,
 )
 
@@ -57,7 +58,9 @@ def test_long_prompt_chunks_on_small_pages(backend, variant, page_size):
     check_case(backend, CacheCase(variant, (200, 200), (200, 333), kv_heads=2, group=2, page_size=page_size, seed=2))
 
 
-@pytest.mark.parametrize("variant", [FP8_CACHE, LARGE_FP8, variant("float16", (48, 64), "causal paged fp8")])
+@pytest.mark.parametrize(
+    "variant", [FP8_CACHE, LARGE_FP8, SLOPED_FP8, variant("float16", (48, 64), "causal paged fp8")]
+)
 @pytest.mark.parametrize("page_size", [3, 16])
 def test_long_prompt_chunks_on_fp8_pages_with_any_scales(backend, variant, page_size):
     """The softmax takes on each row's power of two and the keys' scale, whatever their size and sign."""
@@ -95,9 +98,19 @@ def test_capped_prompt_chunks_on_the_widest_single_rows_of_fp8(backend, variant,
 
 
 @pytest.mark.parametrize("variant", [variant("float16", 256, "causal paged fp8 softcap alibi")])
-def test_two_score_options_on_the_widest_single_rows_of_fp8(backend, variant):
-    """They leave a step too few keys for blocks to pair."""
-    check_case(backend, CacheCase(variant, (40,), (100,), kv_heads=1, group=4, page_size=1))
+@pytest.mark.parametrize("group", [1, 4])
+def test_two_score_options_on_the_widest_single_rows_of_fp8(backend, variant, group):
+    check_case(backend, CacheCase(variant, (40,), (200,), kv_heads=1, group=group, page_size=1))
+
+
+@pytest.mark.parametrize("variant", [variant("bfloat16", 128, "causal paged fp8 softcap alibi")])
+@pytest.mark.parametrize("softcap", [3.0, 1e19, 1e33])
+@pytest.mark.parametrize(("key_power", "scale_power"), [(-9, -3), (90, -102)])
+def test_alibi_beside_a_cap_of_any_size_over_fp8(backend, variant, softcap, key_power, scale_power):
+    """The keys' scale or the scores' is tiny, and must not be divided by a huge cap before it meets a product."""
+    q, *arrays, options = CacheCase(variant, (70,), (200,), kv_heads=1, group=1).decode()
+    options |= {"k_scale": options["k_scale"] * 2.0**key_power, "scale": 2.0**scale_power, "softcap": softcap}
+    check_decode(backend, q * q.dtype.type(2.0**7), *arrays, **options)
 
 
 @pytest.mark.parametrize("variant", [CAPPED_FP8])

@@ -28,20 +28,26 @@ class ScoreChange {
     }
   }
 
-  // Takes on factors that the products lack, if `kChangesScores`.
-  DEVICE void absorb(const Real (&scales)[2]) { lacking_[0] = scales[0], lacking_[1] = scales[1]; }
+  // Takes on factors that the products lack, if `kChangesScores`. An infinite one would make NaN of a product of 0.
+  DEVICE void absorb(const Real (&scales)[2]) {
+    UNROLL
+    for (int half = 0; half < 2; ++half)
+      first_factors_[half] = clamp<Real>(first_factor() * scales[half], -3e38f, 3e38f);
+  }
 
-  DEVICE Score operator()(Real product, BiasElement bias, int first_column, int half, int slot) const {
-    Score score = {kScalesFirst ? product * lacking_[half] : product, 1};
+  // ALiBi's signed distance to this lane's first slot in a step.
+  DEVICE Real distance(int first_column, int half) const {
+    return kHasAlibi ? Real(i64(own_columns_[half]) - first_column - column_of(0)) : 0;
+  }
+
+  DEVICE Score operator()(Real product, BiasElement bias, Real distance, int half, int slot) const {
+    Score score = {kChangesScores ? product * first_factors_[half] : product, 1};
     if constexpr (kHasSoftcap) {
-      score.value = hyperbolic_tangent(score.value * inside_cap(half));
+      score.value = hyperbolic_tangent(kHasExtremeCap ? score.value * factors(call_).inside_cap : score.value);
       score.derivative = 1 - score.value * score.value;
+      if constexpr (kScalesFirst) score.value *= factors(call_).before_adding;
     }
-    if constexpr (kScalesFirst) score.value *= factors(call_).before_adding;
-    if constexpr (kHasAlibi) {
-      const Real to_first_slot = Real(i64(own_columns_[half]) - first_column - column_of(0));
-      score.value -= slopes_[half] * magnitude(to_first_slot - Real(slot / 2 * 8 + slot % 2));
-    }
+    if constexpr (kHasAlibi) score.value -= slopes_[half] * magnitude(distance - Real(slot / 2 * 8 + slot % 2));
     if constexpr (kHasBias) {
       score.value = widen(bias) <= kHidingBias ? -infinity() : score.value + Real(widen(bias));
     }
@@ -51,16 +57,15 @@ class ScoreChange {
  private:
   static constexpr float kHidingBias = kSame<BiasElement, float16> ? -65504.f : -1e8f;
 
-  // What is lacking can join the cap's own factor, unless an extreme cap has made that one tiny. The two together must
-  // stay finite, or a product of 0 would become NaN.
-  DEVICE Real inside_cap(int half) const {
-    const Real own = factors(call_).inside_cap;
-    return kScalesFirst || !kIsQuantized ? own : clamp<Real>(own * lacking_[half], -3e38f, 3e38f);
+  // What the products meet first: the scale, divided by the cap unless that is extreme.
+  DEVICE Real first_factor() const {
+    if constexpr (kHasSoftcap) return kHasExtremeCap ? factors(call_).scale : factors(call_).inside_cap;
+    return kScalesFirst ? factors(call_).before_adding : 1;
   }
 
   const Attention& call_;
 
-  Real lacking_[2] = {1, 1};
+  Real first_factors_[2] = {first_factor(), first_factor()};
   Real slopes_[2] = {0, 0};
   int own_columns_[2];  // where ALiBi's distance is 0
 };

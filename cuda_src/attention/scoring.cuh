@@ -15,6 +15,7 @@ class Scoring {
     Step step;
     PlaneValues<kKeyRows, BiasElement, kColumns> bias;
     KeptWeights<kKeyRows, kColumns> kept;
+    Real distances[2];
   };
 
   DEVICE Scoring(const Attention& call, const Strip& strip)
@@ -23,6 +24,8 @@ class Scoring {
   template <int kColumns>
   DEVICE Lookups<kColumns> look_up(Step step) const {
     Lookups<kColumns> found = {step, {}, dropout_.template draw<kColumns>(step.first_column)};
+    UNROLL
+    for (int half = 0; half < 2; ++half) found.distances[half] = change_.distance(step.first_column, half);
     if constexpr (kHasBias) found.bias = bias_.template read<kColumns>(step.first_column);
     return found;
   }
@@ -35,7 +38,7 @@ class Scoring {
  protected:
   template <int kColumns>
   DEVICE Score score_of(Real product, const Lookups<kColumns>& found, int half, int slot) const {
-    return change_(product, found.bias(half, slot), found.step.first_column, half, slot);
+    return change_(product, found.bias(half, slot), found.distances[half], half, slot);
   }
 
   const Attention& call_;

@@ -23,6 +23,7 @@ class Features(NamedTuple):
     bias_element: str = "float32"
     has_alibi: bool = False
     has_softcap: bool = False
+    has_extreme_cap: bool = False  # it cannot join the scale in one float32
     scales_first: bool = False  # the scale cannot wait for the softmax
     has_dropout: bool = False
     is_cached: bool = False
@@ -36,7 +37,9 @@ class Features(NamedTuple):
         has_scores = problem.q_length > 0 and problem.kv_length > 0
         mask, bias = (problem.arrays.get(name) if has_scores else None for name in ("mask", "bias"))
         table, draft = problem.arrays.get("block_table"), problem.arrays.get("draft_mask")
-        has_alibi = "alibi_slopes" in problem.arrays
+        has_alibi, cap = "alibi_slopes" in problem.arrays, problem.softcap
+        # The softmax needs a factor well within float32, and takes it that a larger score has a larger weight.
+        is_extreme = not 1e-20 < (cap or problem.scale) < 1e20
         return cls(
             has_window_left=problem.window[0] is not None,
             has_range=has_scores and ("range_start" in problem.arrays or "range_stop" in problem.arrays),
@@ -45,9 +48,9 @@ class Features(NamedTuple):
             has_bias=bias is not None,
             bias_element=bias.dtype if bias else "float32",
             has_alibi=has_alibi,
-            has_softcap=problem.softcap is not None,
-            # The softmax needs a factor well within float32, and takes it that a larger score has a larger weight.
-            scales_first=bias is not None or has_alibi or not 1e-20 < (problem.softcap or problem.scale) < 1e20,
+            has_softcap=cap is not None,
+            has_extreme_cap=cap is not None and problem.scale != 0 and (is_extreme or abs(problem.scale) < 1e-25 * cap),
+            scales_first=bias is not None or has_alibi or is_extreme,
             has_dropout=problem.dropout > 0,
             is_cached=isinstance(problem, Decode),
             is_paged=table is not None,
@@ -72,7 +75,7 @@ def factors(problem: Problem, features: Features) -> dict[str, float]:
     outer = problem.softcap or problem.scale
     return {
         "scale": problem.scale,
-        "inside_cap": problem.scale / (problem.softcap or 1),
+        "inside_cap": (1 if features.has_extreme_cap else problem.scale) / (problem.softcap or 1),
         "before_adding": outer,
         "to_exponent": _LOG2_E * (1 if features.scales_first else outer),
         "keep_scale": _dropout.keep_scale(problem.dropout) if features.has_dropout else 1,
