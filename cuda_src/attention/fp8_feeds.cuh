@@ -5,19 +5,19 @@
 #include "attention/row_loads.cuh"
 #include "tile/tensor_rows.cuh"
 
-template <int kChannels>
+template <int kChannels, int kTurns = kKeyTurns>
 DEVICE bool is_stub(int piece) {
-  return kHasStubs<kChannels> && piece == kRowPieces<kChannels> - 1;
+  return kHasStubs<kChannels, kTurns> && piece == kRowPieces<kChannels> - 1;
 }
 
 // Widens this thread's chunks of a step, which lie at `landed(turn, piece)`. Those past the end of a row go along,
 // which is faster than skipping them. They fill a part of the stage's last slab that no product reads.
-template <int kChannels, class Landed>
+template <int kTurns, int kChannels, class Landed>
 DEVICE void widen_step(SwizzledTile<Factor, kTileKeys, kChannels>& stage, const LoadingWarp& warp, Landed landed) {
-  constexpr int kPieces = kRowPieces<kChannels>, kItems = kKeyTurns * kPieces;
+  constexpr int kPieces = kRowPieces<kChannels>, kItems = kTurns * kPieces;
   auto has = [&](int item) {
     const int turn = item / kPieces;
-    return item < kItems && has_turn(warp.index, turn) && !(is_stub<kChannels>(item % kPieces) && turn % 2);
+    return item < kItems && has_turn(warp.index, turn) && !(is_stub<kChannels, kTurns>(item % kPieces) && turn % 2);
   };
   Chunk chunks[kLandedChunks];
   auto read = [&](int item) {
@@ -30,7 +30,7 @@ DEVICE void widen_step(SwizzledTile<Factor, kTileKeys, kChannels>& stage, const 
   for (int item = 0; item < kItems; ++item) {
     const Chunk chunk = chunks[item % kLandedChunks];
     const int piece = item % kPieces;
-    const u32 first = is_stub<kChannels>(piece) ? stub : usual;
+    const u32 first = is_stub<kChannels, kTurns>(piece) ? stub : usual;
     UNROLL
     for (int half = 0; half < 2; ++half) {
       void* wide = stage.moved(first, rows_to_turn(item / kPieces), piece * kPieceChannels + 8 * half);
@@ -42,18 +42,18 @@ DEVICE void widen_step(SwizzledTile<Factor, kTileKeys, kChannels>& stage, const 
 
 // Single rows land `kLandedSteps` early. Each thread widens its own, and only then may ask for others in their place.
 // A later turn's stub lands with the lane that widens it.
-template <int kChannels, int kFirstPiece>
-class Fp8RowFeed : public RowSource<kChannels> {
+template <int kChannels, int kFirstPiece, int kTurns = kKeyTurns>
+class Fp8RowFeed : public RowSource<kChannels, kTurns> {
   using Stage = SwizzledTile<Factor, kTileKeys, kChannels>;
 
  public:
   DEVICE Fp8RowFeed(const LoadingWarp& warp, CacheAccess cache, Stage* stages)
-      : RowSource<kChannels>(warp, cache), stages_(stages) {}
+      : RowSource<kChannels, kTurns>(warp, cache), stages_(stages) {}
 
   DEVICE void ask(int stage) const {
     u32 own = own_landing(stage);
     pin(own);  // or each place takes a register through the loop
-    if constexpr (kHasStubs<kChannels>) __syncwarp();
+    if constexpr (kHasStubs<kChannels, kTurns>) __syncwarp();
     this->copy([&](int turn, int piece) {
       constexpr u32 kToWidener = (kStubTwist * kRowLanes + 2) * sizeof(Chunk);
       return is_stub<kChannels>(piece) && turn % 2 ? landed(own ^ kToWidener, turn - 1, piece)
@@ -65,12 +65,13 @@ class Fp8RowFeed : public RowSource<kChannels> {
   template <int kLater>
   DEVICE void fill(int stage) const {
     cp_async_wait<kLater>();
-    if constexpr (kHasStubs<kChannels>) __syncwarp();
-    widen_step(stages_[stage], warp_, [&](int turn, int piece) { return landed(own_landing(stage), turn, piece); });
+    if constexpr (kHasStubs<kChannels, kTurns>) __syncwarp();
+    widen_step<kTurns>(stages_[stage], warp_,
+                       [&](int turn, int piece) { return landed(own_landing(stage), turn, piece); });
   }
 
  protected:
-  using RowSource<kChannels>::warp_;
+  using RowSource<kChannels, kTurns>::warp_;
   Stage* stages_;
 
  private:
@@ -114,7 +115,7 @@ class Fp8BoxFeed {
 
   DEVICE void fill(int stage) const {
     warp_.arrivals.wait_until_filled();
-    widen_step(stages_[stage], warp_, [&](int turn, int piece) {
+    widen_step<kKeyTurns>(stages_[stage], warp_, [&](int turn, int piece) {
       const int channel = (kFirstPiece + piece) * kPieceChannels;
       const u32 first = is_stub<kChannels>(piece) ? warp_.own.stub.landing : warp_.own.landing;
       return static_cast<Chunk*>(Boxes::moved(first, rows_to_turn(turn), channel));

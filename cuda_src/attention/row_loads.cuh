@@ -69,26 +69,24 @@ class RowFinder {
   bool more_ = true;
 };
 
-// What each block of a pair loads of K. Its V is wider.
-constexpr int kHalfChannels = 128;
-
-// The rows of K or of V. One that was not found arrives as zeros.
-template <int kChannels>
+// The rows of K or of V in a step's first `kTurns`. One that was not found arrives as zeros.
+template <int kChannels, int kTurns = kKeyTurns>
 class RowSource {
  public:
   DEVICE RowSource(const LoadingWarp& warp, CacheAccess cache)
       : warp_(warp), cache_(cache.tensor), steps_(cache.steps) {}
 
   DEVICE void aim_at_head(int head) {
-    const CacheElement* first = cache_row<CacheElement>(cache_, {0, 0}, head) + first_channel();
-    origin_ = opaque_global(reinterpret_cast<const u8*>(first) + chunk_bytes());
+    const u32 chunk_bytes = warp_.own.landing % kPieceBytes;  // a chunk's place in its piece, without a register
+    const CacheElement* first = cache_row<CacheElement>(cache_, {0, 0}, head);
+    origin_ = opaque_global(reinterpret_cast<const u8*>(first) + chunk_bytes);
   }
 
   DEVICE void aim_at(const RowFinder& finder) {
     const Slot slot = finder.slot();
     const u32 offset = opaque(u32(slot.page) * steps_.page + slot.row * steps_.row);
     UNROLL
-    for (int turn = 0; turn < kKeyTurns; ++turn)
+    for (int turn = 0; turn < kTurns; ++turn)
       offsets_[turn] = __shfl_sync(kAllLanes, slot.exists(warp_.call) ? offset : kNoRow, turn, kRowLanes);
   }
 
@@ -96,7 +94,7 @@ class RowSource {
   template <class Place>
   DEVICE void copy(Place place) const {
     UNROLL
-    for (int turn = 0; turn < kKeyTurns; ++turn) {
+    for (int turn = 0; turn < kTurns; ++turn) {
       const u32 offset = offsets_[turn];
       const u8* row = origin_ + u64(offset) * steps_.bytes;
       UNROLL
@@ -114,23 +112,14 @@ class RowSource {
  private:
   static constexpr int kPieces = kRowPieces<kChannels>, kPieceBytes = kRowLanes * sizeof(Chunk);
   static constexpr u32 kNoRow = ~0u;
-  static constexpr bool kIsHalf = kIsPaired && kChannels == kHalfChannels;
 
-  static DEVICE int first_channel() { return kIsHalf ? block_in_pair() * kHalfChannels : 0; }
-
-  // A chunk's place in its piece, without a register.
-  DEVICE u32 chunk_bytes() const { return warp_.own.landing % kPieceBytes; }
-
-  // Head sizes are compiled in steps of 16, so a last chunk of eight channels may be missing. So may the end of a
-  // pair's second half.
+  // Head sizes are compiled in steps of 16, so a last chunk of eight channels may be missing.
   DEVICE bool is_stored(int piece) const {
-    if (piece < kPieces - 1) return true;
-    if constexpr (kIsHalf && kHeadSize < 256) return first_channel() + piece * kPieceBytes + chunk_bytes() < kHeadSize;
-    return kChunkChannels == 16 || piece * kPieceChannels + channel_in_piece() < cache_.channels;
+    return kChunkChannels == 16 || piece < kPieces - 1 || piece * kPieceChannels + channel_in_piece() < cache_.channels;
   }
 
   const Tensor& cache_;
   const RowSteps& steps_;
   const u8* origin_;
-  u32 offsets_[kKeyTurns];
+  u32 offsets_[kTurns];
 };

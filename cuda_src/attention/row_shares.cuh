@@ -1,8 +1,8 @@
 // Which bytes of a step each thread has, where a whole warpgroup loads a KV cache.
 //
 // A step's keys go in turns, a row to four or eight lanes, which take it in pieces: a chunk to a lane. Each of these
-// lanes looks up the row of one turn for all of them. Where the copy engine brings or sends fp8 rows, a warp's rows of
-// one or more turns are adjacent and make a run. One that it brings is a box, which all lanes look up.
+// lanes looks up the row of one turn for all of them. Where the copy engine brings fp8 rows, a warp's rows of one or
+// more turns are adjacent and make a run. That is a box, which all lanes look up.
 #pragma once
 
 #include "attention/key_ring.cuh"
@@ -18,7 +18,7 @@ constexpr int kTurnKeys = 128 / kRowLanes, kKeyTurns = ceil_div(kTileKeys, kTurn
 constexpr int kChunkChannels = 16 / sizeof(CacheElement), kPieceChannels = kRowLanes * kChunkChannels;
 static_assert(kKeyTurns <= kRowLanes);
 
-constexpr int kRunKeys = kLandsBoxes ? kBoxKeys : kIsPaired ? kTileKeys / 4 : 8;
+constexpr int kRunKeys = kLandsBoxes ? kBoxKeys : 8;
 constexpr int kRunTurns = kRunKeys / 8, kWarpBoxes = kKeyTurns / kRunTurns;
 static_assert(!kLandsBoxes || (kLoaders == 2 && kLandedSteps == 1));
 static_assert(kStages % kLandedSteps == 0);
@@ -32,8 +32,9 @@ constexpr int kLandedPieces = kRowPieces<kChannels> + (kLandsBoxes && kRowPieces
 
 // A last piece of fp8 that needs only half a quad is a stub. Two turns widen theirs at once: the upper half of each
 // quad takes a stub of the later turn, from the row `^ kStubTwist`, which keeps it off the banks of the others.
-template <int kChannels>
-constexpr bool kHasStubs = kIsQuantized && kTileKeys % (2 * kTurnKeys) == 0 && (kChannels - 1) % kPieceChannels < 32;
+template <int kChannels, int kTurns = kKeyTurns>
+constexpr bool kHasStubs =
+    kIsQuantized && kTurns > 1 && kTileKeys % (2 * kTurnKeys) == 0 && (kChannels - 1) % kPieceChannels < 32;
 constexpr int kStubTwist = 6;
 
 // Two neighbouring quads share a pass of shared memory. Rows r and r ^ 5 keep them on different banks, both where they
@@ -41,7 +42,7 @@ constexpr int kStubTwist = 6;
 DEVICE int row_in_first_turn() {
   const int group = threadIdx.x / kRowLanes % kTurnKeys;
   if constexpr (kLandsBoxes) return group / 8 * kRunKeys + (group % 8 / 2 ^ group % 2 * 5);
-  return kIsPaired ? group / 8 * kRunKeys + group % 8 : group;
+  return group;
 }
 
 // From there to its row in a later turn. A warp works through one run before it skips those of the other three.
@@ -63,7 +64,6 @@ DEVICE Spot stub_spot() {
 
 DEVICE int row_to_look_up() {
   if constexpr (kLandsBoxes) return warp_index() % 4 * kBoxKeys;
-  if constexpr (kIsPaired) return lane_index() % kRunTurns * 8 + row_in_first_turn();
   return min(lane_index() % kRowLanes * kTurnKeys + row_in_first_turn(), kTileKeys - 1);
 }
 
@@ -114,8 +114,11 @@ struct OwnPlaces : Places {
   u32 row;  // to look up
   Places stub;
 
-  DEVICE OwnPlaces(Landing& landing, SwizzledTile<Factor, kTileKeys, kHeadSize>& any)
-      : Places(usual_spot(), landing, any), row(kept(row_to_look_up())), stub(*this) {
+  // The turn at `first_row` changes places with the first.
+  DEVICE OwnPlaces(Landing& landing, SwizzledTile<Factor, kTileKeys, kHeadSize>& any, int first_row)
+      : Places({usual_spot().row ^ first_row, usual_spot().channel}, landing, any),
+        row(kept(row_to_look_up() ^ first_row)),
+        stub(*this) {
     if constexpr (kAnyStubs) stub = {stub_spot(), landing, any};
   }
 

@@ -58,7 +58,8 @@ DEVICE void load_rows(const HopperParams& params, Shared& shared, int warp) {
   KeyBarriers& barriers = kKeys ? shared.k_barriers : shared.v_barriers;
   Ring<kStages> ring(barriers);
   Landing& landing = *shared.landing;
-  LoadingWarp loading = {call, warp, landing, Ring<1>(landing.arrivals[4 * kKeys + warp]), {landing, shared.k[0]}};
+  const Ring<1> arrivals(landing.arrivals[4 * kKeys + warp]);
+  LoadingWarp loading = {call, warp, landing, arrivals, {landing, shared.k[0], kKeys ? first_own_key() : 0}};
   const KeyFeed k(loading, {call.k, params.k_steps, params.k}, shared.k);
   const ValueFeed v(loading, {call.v, params.v_steps, params.v}, shared.v);
   auto load = [&](const Tile& tile, auto started) {
