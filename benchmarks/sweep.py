@@ -2,7 +2,7 @@
 
     python -m benchmarks.sweep --only '^d128-causal' --stage fwd tile_keys=96 stages=2,outbox_columns=0
 
-A variant sets fields of the tuples in cuflash/_gpu/hopper_tiling.py or portable_tiling.py, in every launch of the pass.
+A variant sets fields of the tuples in cuflash/_gpu/hopper_tiling/ or portable_tiling.py, in every launch of the pass.
 """
 
 import argparse

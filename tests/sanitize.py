@@ -62,6 +62,7 @@ ATTENTION = [
     Case(variants.ALL_DENSE, 70, 140, sinks=True, placement="host", seed=1),
     Case(variants.CAUSAL, 40, 30, batch=(1,), sinks=True, values="negative"),
     Case(variants.ALL_PACKED, 40, 70, group=1, seed=1),
+    Case(variants.variant("float16", 64, "softcap key_range"), 70, 300, batch=(1,), group=1),
 ]
 PORTABLE_ONLY = [
     Case(variants.ODD, 20, 70, batch=(1,)),
@@ -79,6 +80,7 @@ CACHES = [
     CacheCase(variants.LARGE_FP8, (40,), (300,), kv_heads=1, group=3, page_size=3),
     CacheCase(variants.LARGE_CAPPED_FP8, (40,), (200,), kv_heads=1, group=1, page_size=3),
     CacheCase(variants.LARGE_BUSY_FP8, (40, 1, 70), (200, 9, 70), kv_heads=1, group=4, page_size=3),
+    CacheCase(variants.SLOPED_FP8, (100,), (300,), kv_heads=1, group=2),
     CacheCase(variants.SMALL_FP8, (40,), (700,), kv_heads=1, group=3),
     CacheCase(variants.CAPPED_FP8, (40,), (300,), kv_heads=1, group=3),
     CacheCase(variants.ALL_PAGED, (1, 3), (150, 20), kv_heads=1, page_size=7),

@@ -181,7 +181,22 @@ def test_pairs_of_blocks_leave_packing_and_a_window_enough_registers(given):
     assert_clean(offline.decode_problem(256, tokens=300, page_size=1, given=given, window=(100, 0)))
 
 
-def test_a_pair_of_blocks_whose_second_half_ends_early():
+@pytest.mark.parametrize(
+    ("given", "softcap"),
+    [(("alibi_slopes",), None), (("alibi_slopes",), 30.0), (("range_start",), None), (("range_start",), 30.0)],
+    ids=["alibi", "capped-alibi", "range", "capped-range"],
+)
+@pytest.mark.parametrize("head_size", [64, 128, 192, 256])
+def test_channels_of_q_leave_options_over_single_rows_of_fp8_enough_registers(head_size, given, softcap):
+    options = {"given": ("k_scale", "cu_seqlens_q", *given), "softcap": softcap, "window": (100, 0)}
+    assert_clean(offline.decode_problem(head_size, tokens=300, group=1, page_size=1, **options))
+
+
+def test_a_draft_beside_key_ranges_over_small_heads():
+    assert_clean(offline.decode_problem(64, tokens=300, given=("k_scale", "draft_mask", "range_start")))
+
+
+def test_a_pair_of_blocks_whose_rows_end_inside_a_slab():
     assert_clean(offline.decode_problem(240, tokens=300, page_size=1, given=("k_scale",)))
 
 
@@ -207,14 +222,14 @@ def test_every_hopper_tiling_has_its_stages():
 def test_a_ring_of_rows_that_keys_and_values_share_has_four_stages():
     sizes = range(16, 257, 16)
     for head_size, value_size, is_quantized in itertools.product(sizes, sizes, [False, True]):
-        (tiling,) = hopper_tiling.forward(head_size, value_size, Features(is_quantized=is_quantized), page_size=1)
-        assert tiling.outbox_columns in (0, 64, 128), (head_size, value_size, tiling)
-        assert tiling.loaders == 2 or tiling.stages == 4, (head_size, value_size, tiling)
+        for tiling in hopper_tiling.forward(head_size, value_size, Features(is_quantized=is_quantized), page_size=1):
+            assert tiling.outbox_columns in (0, 64, 128), (head_size, value_size, tiling)
+            assert tiling.loaders == 2 or tiling.stages == 4, (head_size, value_size, tiling)
 
 
 def test_the_landed_steps_of_fp8_divide_its_ring():
     sizes = range(16, 257, 16)
     for head_size, value_size, page_size, has_softcap in itertools.product(sizes, sizes, [0, 1, 8, 16], [False, True]):
         features = Features(is_quantized=True, has_softcap=has_softcap)
-        (tiling,) = hopper_tiling.forward(head_size, value_size, features, page_size)
-        assert tiling.stages % tiling.landed_steps == 0, (head_size, value_size, tiling)
+        for tiling in hopper_tiling.forward(head_size, value_size, features, page_size):
+            assert tiling.stages % tiling.landed_steps == 0, (head_size, value_size, tiling)

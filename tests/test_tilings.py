@@ -21,6 +21,7 @@ from support.variants import (
     LARGE_SLOPED_FP8,
     MIXED,
     PAGED,
+    SLOPED_FP8,
     SMALL_FP8,
     variant,
 )
@@ -33,6 +34,7 @@ HOPPER = [one for one in available() if isinstance(one, Direct) and one.family =
 on_hopper = pytest.mark.parametrize(
     "backend", [pytest.param(one, marks=[pytest.mark.gpu] * one.on_gpu, id=one.name) for one in HOPPER]
 )
+CAPPED_PAGES = [variant("bfloat16", 128, f"causal paged softcap window {more}") for more in ("", "fp8")]
 
 
 def launched_by(function, shapes, **options):
@@ -47,6 +49,13 @@ def launched_by(function, shapes, **options):
 @pytest.fixture(params=[0, 1, 2], ids=["usual", "low", "tall"])
 def tiled(backend, request, monkeypatch):
     """The backend, held to one of the forward tilings."""
+    monkeypatch.setattr(hopper_choice, "fastest", lambda _, tilings: tilings[request.param])
+    return backend
+
+
+@pytest.fixture(params=[0, -1], ids=["first", "last"])
+def first_or_last(backend, request, monkeypatch):
+    """The same, where there are fewer to choose from."""
     monkeypatch.setattr(hopper_choice, "fastest", lambda _, tilings: tilings[request.param])
     return backend
 
@@ -69,12 +78,13 @@ def test_every_forward_tiling_over_pages_of_which_some_are_missing(tiled, varian
 
 
 @on_hopper
-@pytest.mark.parametrize("variant", [FP8_CACHE])
-@pytest.mark.parametrize("choice", [0, 1], ids=["boxes", "tall"])
-def test_both_tilings_of_fp8_pages_that_heads_share(backend, variant, choice, monkeypatch):
-    monkeypatch.setattr(hopper_choice, "fastest", lambda _, tilings: tilings[choice])
-    *arrays, options = CacheCase(variant, (137, 137), (137, 230), kv_heads=2, stray_pages=True).decode()
-    check_decode(backend, *arrays, **options)
+@pytest.mark.parametrize("variant", [MIXED, FP8_CACHE, SLOPED_FP8, *CAPPED_PAGES])
+@pytest.mark.parametrize(("group", "page_size"), [(1, 1), (2, 1), (2, 16)])
+def test_the_first_and_last_tiling_over_pages_that_few_heads_share(first_or_last, variant, group, page_size):
+    """Two heads that share a tall tile meet inside a warpgroup."""
+    case = CacheCase(variant, (137, 137), (137, 450), kv_heads=1, group=group, page_size=page_size, stray_pages=True)
+    *arrays, options = case.decode()
+    check_decode(first_or_last, *arrays, **options)
 
 
 @on_hopper
@@ -129,6 +139,22 @@ def test_scores_that_outgrow_their_anchor_change_no_other_row(tiled, variant):
 
 
 @on_hopper
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        *((sizes, {"softcap": 30.0}) for sizes in [(64, 64), (96, 112), (128, 128), (192, 160)]),
+        *((sizes, {"alibi_slopes": np.float32([0.02, -0.03])}) for sizes in [(64, 16), (128, 128)]),
+    ],
+    ids=str,
+)
+def test_scores_that_change_in_the_gaps_of_a_product(first_or_last, sizes, options):
+    """At the larger scale, and under the rising slope, later steps outgrow their anchors."""
+    q, k, v, _ = variant("float16", sizes).inputs(200, 530, heads=(2, 1))
+    check(first_or_last, q, k, v, causal=True, **options)
+    check(first_or_last, q, k, v, normal=False, scale=1.0, **options)
+
+
+@on_hopper
 @pytest.mark.parametrize("variant", [FP8_CACHE, LARGE_FP8])
 def test_scores_over_fp8_that_outgrow_their_anchor_change_no_other_row(backend, variant):
     """Each row has a factor of its own. Every third one's scores rise, from above zero or from far below it."""
@@ -145,13 +171,15 @@ def test_scores_over_fp8_that_outgrow_their_anchor_change_no_other_row(backend, 
 
 
 @on_hopper
-@pytest.mark.parametrize("variant", [FP8_CACHE])
+@pytest.mark.parametrize("variant", [FP8_CACHE, SLOPED_FP8])
 def test_queries_of_any_size_over_fp8_keep_their_digits_and_change_no_other_row(backend, variant):
     """Each odd row's largest value is a power of two, or just under one. Even rows have a few values near zero."""
     q, k, v, _ = variant.inputs(128, 100, heads=(1, 1))
     q[:, ::2, :, ::5] *= q.dtype.type(2**-24)
     arrays = k.astype(FP8).view(np.uint8), v.astype(FP8).view(np.uint8), np.array([100])
     options = {"block_table": np.array([[0]]), "k_scale": 0.5, "v_scale": 1.0, "causal": False}
+    if "alibi" in variant:
+        options["alibi_slopes"] = np.float32([0.02])
     calm = check_decode(backend, q, *arrays, **options)
     usual = q[:, 1::2].astype(np.float32) / 8
     usual[..., 7] = np.resize([1, -1, 255 / 256, -255 / 256], 64)[:, None]
@@ -224,6 +252,8 @@ def test_decoding_with_the_single_stage_of_small_cards(backend, monkeypatch):
         ((4, 4096, 16, 128), {}, 128),
         ((4, 4096, 16, 96), {}, 192),
         ((256, 197, 12, 64), {}, 256),
+        ((4, 4096, 16, 64), {"softcap": 30.0}, 256),
+        ((4, 4096, 16, 64), {"key_range": (5, None)}, 128),
     ],
     ids=str,
 )
@@ -246,6 +276,7 @@ def test_the_tiles_of_a_prompt_chunk_on_many_keys(q, k, rows):
         (64, 8, {"causal": True}, 4),
         (64, 2, {"window": (255, 0)}, 2),
         (128, 6, {"causal": True}, 3),
+        (96, 2, {"causal": True}, 2),
         (256, 4, {"causal": True}, 2),
         (64, 7, {"causal": True}, 1),
         (64, 8, {}, 1),
@@ -278,6 +309,24 @@ def test_a_prompt_that_may_be_the_first_in_a_roomy_cache_ends_on_its_short_tiles
 def test_shared_tiles_over_a_roomy_cache_are_tall():
     shapes = (16, 1024, 32, 128), *[(16, 8192, 8, 128)] * 2
     assert launched_by(cuflash.decode, shapes)["forward_hopper"].constants["tile_queries"] == 192
+
+
+@pytest.mark.parametrize(
+    ("group", "batch", "tokens", "keys", "window", "rows"),
+    [
+        (1, 16, 1024, 1024, None, 192),
+        (2, 2, 4096, 8192, None, 192),
+        (1, 2, 4096, 8192, (1024, 0), 128),
+        (2, 64, 64, 4096, None, 128),
+    ],
+)
+def test_tiles_over_fp8_are_tall_unless_edges_and_waves_waste_more(group, batch, tokens, keys, window, rows):
+    def decode(q, cache):
+        table = np.zeros((batch, keys // 16), np.int32).view(type(q))
+        cuflash.decode(q, *[cache.view(np.uint8)] * 2, block_table=table, k_scale=1.0, v_scale=1.0, window=window)
+
+    shapes = (batch, tokens, 16, 128), (batch * keys // 16, 16, 16 // group, 64)
+    assert launched_by(decode, shapes)["forward_hopper"].constants["tile_queries"] == rows
 
 
 @pytest.mark.parametrize(

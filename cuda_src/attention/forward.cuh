@@ -28,10 +28,11 @@ class ForwardStrip : public Scoring<false> {
     exponentiate(scores, step);
   }
 
-  // The three parts of `weigh`. The first two have all its branches, and `survey` can also `rescale`.
-  template <int kColumns, class... Common>
+  // The three parts of `weigh`. The first two have all its branches, and `survey` can also `rescale`. The first
+  // `kChanged` slots have been through `change`.
+  template <int kChanged = 0, int kColumns, class... Common>
   DEVICE void score(Fragment<kColumns>& products, const Lookups<kColumns>& found, Common... common) const {
-    products.for_each([&](Real& product, int half, int slot) { product = score_of(product, found, half, slot).value; });
+    change(products, found, {kChanged, kColumns / 4});
     mask_.apply(products, found.step, common...);
   }
 
@@ -46,6 +47,14 @@ class ForwardStrip : public Scoring<false> {
     softmax_.exponentiate(scores);
     scores.for_each([&](Real& weight, int half, int slot) {
       if (!kept(half, slot)) weight = 0;
+    });
+  }
+
+  // The part of `score` that has no branch, for some slots.
+  template <int kColumns>
+  DEVICE void change(Fragment<kColumns>& products, const Lookups<kColumns>& found, Interval slots) const {
+    products.for_each([&](Real& product, int half, int slot) {
+      if (slots.holds(slot)) product = score_of(product, found, half, slot).value;
     });
   }
 

@@ -31,6 +31,9 @@ DEVICE void wgmma_wait() {
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
+// ptxas moves no instruction across this one, which signals no event. What is to stay on its side must be pinned too.
+DEVICE void keep_order() { asm volatile("pmevent.mask 0;" ::: "memory"); }
+
 // ptxas moves a wait for products above the arithmetic that was to run under them, unless a branch that needs its
 // results lies between. This one only naps, and is not taken unless the last of the values is negative.
 template <int kCount>

@@ -72,9 +72,12 @@ DEVICE void start_product(Fragment<kColumns>& result, SharedOperand<T, kTranspos
 
 // Starts sum += a b. One instruction's sums must fit the registers that a thread starts with, so a large block adds to
 // the first two slabs apart.
-template <class T, int kColumns, int kDepth, bool kTransposeB, int kRowsB>
+//
+// Each 16 terms hold the warp up until those before them have begun. It may use that time for `between(gap)`, and each
+// 16 then count as a product of their own.
+template <class T, int kColumns, int kDepth, bool kTransposeB, int kRowsB, class... Work>
 DEVICE void start_adding_product(Fragment<kColumns>& sum, RoundedFragment<kDepth>& a,
-                                 SharedOperand<T, kTransposeB, kRowsB> b) {
+                                 SharedOperand<T, kTransposeB, kRowsB> b, Work... between) {
   constexpr int kApart = kTransposeB && kThreads > 384 && kColumns > 192 ? 128 : 0;
   auto add = [](auto& part, const u32(&left)[4], u64 right) {
     Wgmma<T, 2 * sizeof(part) / sizeof(float)>::template from_registers<kTransposeB>(part, left, right, true);
@@ -84,6 +87,7 @@ DEVICE void start_adding_product(Fragment<kColumns>& sum, RoundedFragment<kDepth
   wgmma_fence();
   UNROLL
   for (int step = 0; step < kDepth / 16; ++step) {
+    if (step > 0) ((wgmma_commit(), keep_order(), between(step - 1), keep_order(), wgmma_fence()), ...);
     if constexpr (kApart > 0) add(reinterpret_cast<float (&)[kApart / 2]>(sum.values), a.steps[step], b[step]);
     add(reinterpret_cast<float (&)[(kColumns - kApart) / 2]>(sum.values[kApart / 2]), a.steps[step],
         b[step] + kApart / 8 * kRowsB);

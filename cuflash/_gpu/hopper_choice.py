@@ -16,11 +16,14 @@ _SMALL_HEAD_KEY_TIMES = _KEY_TIMES | {3: 2.65}  # Shorter products leave more wa
 _IN_STEP_KEY_TIMES = _KEY_TIMES | {3: 3.04}
 # Over a cache, a tall tile of several heads also looks up fewer pages, and gains more if the cache is not full.
 _CACHED_KEY_TIMES = _KEY_TIMES | {3: 2.85}
+_CHANGED_KEY_TIMES = _KEY_TIMES | {4: 3.8}  # A softcap or ALiBi fills most waits with work of its own.
 _TILE_KEYS = 128  # starting and ending a tile take about as long as these
 # Fitted to tall tiles of several heads, which take less for that, but lose a part of one more wave.
 _SHARED_TILE_KEYS, _SHARED_TILE_WAVES = 108, 0.25
-# Two blocks that share the widening take this share of the time for a key, but wait for each other between tiles.
-_PAIR_KEY_SHARE, _PAIR_TILE_KEYS = 0.97, 152
+# Two loading warpgroups stretch the time for a key by this share, and a tile waits for their first rows.
+_ROW_KEY_SHARE, _ROW_TILE_KEYS = 1.03, 142
+# Two blocks that share the widening win that back, but wait for each other between tiles.
+_PAIR_TILE_KEYS = 167
 _SAMPLED_TILES = 8  # for each head of a tile
 _FEW_KEYS = 7  # for each multiprocessor: near where the two ways of the backward pass tie on an H100
 
@@ -47,13 +50,16 @@ def _duration(builder: Builder, tiling: Forward) -> float:
     key_times = _key_times(problem, is_shared)
     step_keys, tile_keys = float(keys), _SHARED_TILE_KEYS if is_shared else _TILE_KEYS
     if tiling.cluster_blocks > 1:
-        step_keys, tile_keys = keys * _PAIR_KEY_SHARE, _PAIR_TILE_KEYS
+        tile_keys = _PAIR_TILE_KEYS
+    elif tiling.loaders == 2:
+        step_keys, tile_keys = keys * _ROW_KEY_SHARE, _ROW_TILE_KEYS
 
     def of_tile(first: int) -> float:
         own = range(max(first, 0), min(first + rows, length))
         seen = _keys_seen(problem, own.start, own.stop - 1)
         steps = ceil_div(seen.stop, keys) - seen.start // keys if seen else 1
-        at_work = min(ceil_div(len(own), 64) * tiling.tile_heads, tiling.tile_queries // 64)
+        # A warpgroup with no rows rests, unless heads meet inside one.
+        at_work = tiling.tile_queries // 64 if rows % 64 else ceil_div(len(own), 64) * tiling.tile_heads
         return (steps * step_keys + tile_keys) * key_times[at_work]
 
     if not schedule.tickets:
@@ -74,6 +80,8 @@ def _duration(builder: Builder, tiling: Forward) -> float:
 
 
 def _key_times(problem: Problem, is_shared: bool) -> dict[int, float]:
+    if problem.softcap is not None or "alibi_slopes" in problem.arrays:
+        return _CHANGED_KEY_TIMES
     if 64 < max(compiled_sizes(problem)) < 128:
         return _SMALL_HEAD_KEY_TIMES
     if is_shared and isinstance(problem, Decode):

@@ -14,10 +14,9 @@ constexpr bool kReleasesEarly = kQueryStages == 1 || kLoaders == 2 || kHasDropou
 constexpr bool kStartsEarly = kQueryStages > 1 && !kIsQuantized;
 constexpr bool kHasScoresReady = kStartsEarly || kStartsAmidStores;  // when `attend` begins
 
-// Either all warpgroups have all of a tile's tokens, or each has a run of them in one head.
-constexpr bool kSharesTokens = kTileTokens <= kWarpgroupRows;
+// Either each warpgroup has a run of a tile's tokens in one head, or all count as having all of them.
+constexpr bool kSharesTokens = kTileTokens == kWarpgroupRows || kTileTokens % kWarpgroupRows != 0;
 constexpr int kWarpgroupTokens = kSharesTokens ? kTileTokens : kWarpgroupRows;
-static_assert(kTileTokens % kWarpgroupTokens == 0);
 
 DEVICE Tile strip_of(const Tile& tile, int warp) {
   const int head = kTileHeads == 1 ? 0 : u32(warp) / (kTileTokens / kStripRows);
@@ -148,11 +147,21 @@ class AttendingWarp {
     k_.wait_until_filled();
     turns_.wait();
     start_scores();
+    // ptxas would work out the distances after the wait for the scores, which the short steps of tall fp8 tiles feel.
+    if constexpr (kHasAlibi && kIsQuantized && kConsumers > 2)
+      pin(found.distances[0]), pin(found.distances[1]), keep_order();
     wait_for_values();
-    start_out(progress);
-    turns_.pass();
-    found.step.partial |= lacks_page();
-    finish_products<1>(scores_);
+    if constexpr (kWovenSlots > 0) {
+      found.step.partial |= lacks_page();
+      start_woven_out(progress, found);
+      turns_.pass();
+      keep_order();
+    } else {
+      start_out(progress);
+      turns_.pass();
+      found.step.partial |= lacks_page();
+      finish_products<1>(scores_);
+    }
     if constexpr (kReleasesEarly) release_inputs(walk);
     auto finish_out = [&] {
       finish_products<0>(progress.out);
@@ -170,12 +179,22 @@ class AttendingWarp {
         if constexpr (kEarlyKeys > 0) compute_first(early_sums);
         finish_out();
       };
-      strip.score(scores_, found, common_keys);
+      strip.score<kWovenSlots*(kTileKeys / 16 - 1)>(scores_, found, common_keys);
       strip.venture<kEarlyKeys>(scores_, out, wait, [&](const Fragment<kTileKeys>& exact) {
         progress.weights = rounded<Factor>(exact);
         pin(progress.weights);
       });
     }
+  }
+
+  // Waits for the scores, and changes some in each gap of the product with V.
+  DEVICE void start_woven_out(Progress& progress, const ForwardStrip::Lookups<kTileKeys>& found) {
+    static_assert(kWovenSlots == 0 || (kTileKeys > 16 && !kHasDropout));
+    start_out(progress, [&](int gap) {
+      if (gap == 0) finish_products<1>(scores_);
+      progress.strip.change(scores_, found, {gap * kWovenSlots, (gap + 1) * kWovenSlots});
+      pin(scores_);
+    });
   }
 
   // Scores and weights never need registers at once. A wait at the start of a turn would idle the tensor cores, so K
@@ -235,8 +254,8 @@ class AttendingWarp {
 
   DEVICE void prepare_tile() {
     held_ = {};  // or all of the last tile's would seem to be needed still
-    // A pair needs these two registers as well. Freeing them everywhere slows head sizes 80 and 112.
-    if constexpr (kIsPaired) query_scales_[0] = query_scales_[1] = 0;
+    // Pairs and options need these two registers as well. Freeing them everywhere slows head sizes 80 and 112.
+    if constexpr (kIsPaired || kChangesScores || kHasRange) query_scales_[0] = query_scales_[1] = 0;
     if (!has_tile_) return;
     const Real key_scale = scale_of(call_.k_scale, kv_head_of(call_, mailbox_.peek().head));
     q_.wait_until_filled();
@@ -261,8 +280,9 @@ class AttendingWarp {
     start_product<kHeadSize, kHeld>(scores_, queries, rows_of(shared_.k[k_.stage()]), held_.steps);
   }
 
-  DEVICE void start_out(Progress& progress) {
-    start_adding_product(progress.out, progress.weights, columns_of(shared_.v[v_.stage()]));
+  template <class... Work>
+  DEVICE void start_out(Progress& progress, Work... between) {
+    start_adding_product(progress.out, progress.weights, columns_of(shared_.v[v_.stage()]), between...);
   }
 
   DEVICE void wait_for_values() {

@@ -29,6 +29,8 @@ DEVICE void wgmma_wait() {
 DEVICE void pin(float&) {}
 DEVICE void pin(u32&) {}
 
+DEVICE void keep_order() {}
+
 template <int kCount>
 DEVICE void compute_first(float (&)[kCount]) {}
 
