@@ -41,8 +41,11 @@ def expected(case: Case, inputs: Tensors) -> list[torch.Tensor]:
     return [result.detach().transpose(0, 1) for result in (out, *torch.autograd.grad(out, (q, k, v), dout))]
 
 
-def attended(case: Case, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    """For the query heads of the last KV head, which come before the tokens. The queries are the newest of those."""
+def attended(case: Case, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, slope: float = 0.0) -> torch.Tensor:
+    """For the query heads of the last KV head, which come before the tokens. The queries are the newest of those.
+
+    With causality, ALiBi may give them all one `slope`.
+    """
     (group, count, _), length = q.shape, k.shape[-2]
     scores = q @ k.mT / math.sqrt(case.dim)
     if case.softcap:
@@ -52,7 +55,7 @@ def attended(case: Case, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> t
     if case.causal:
         positions = torch.arange(length, device=q.device)
         behind, reach = positions[-count:, None] - positions, length if case.window is None else case.window
-        scores = scores.masked_fill((behind < 0) | (behind > reach), -math.inf)
+        scores = (scores - slope * behind).masked_fill((behind < 0) | (behind > reach), -math.inf)
     return scores.softmax(-1) @ v
 
 

@@ -32,6 +32,8 @@ class Batch:
     fp8: bool = False
     window: int | None = None  # keys visible to the left of a query
     softcap: float | None = None
+    slope: float = 0.0  # ALiBi's, for every head
+    padding: int = 0  # first keys, which `key_range` hides
 
     def cache_bytes(self) -> int:
         return sum(self.lengths) * self.kv_heads * self.dim * (2 if self.fp8 else 4)
@@ -40,7 +42,12 @@ class Batch:
         return self.tokens if isinstance(self.tokens, tuple) else (self.tokens,) * len(self.lengths)
 
     def options(self) -> dict[str, Any]:
-        return {"window": None if self.window is None else (self.window, 0), "softcap": self.softcap}
+        return {
+            "window": None if self.window is None else (self.window, 0),
+            "softcap": self.softcap,
+            "alibi_slopes": torch.full((self.heads,), self.slope, device=DEVICE) if self.slope else None,
+            "key_range": (self.padding, None) if self.padding else None,
+        }
 
     def case(self) -> Case:
         """A single token sees every key, and not every peer aligns causality with the last one."""
@@ -70,13 +77,29 @@ _PROMPT_CACHES = {
     "fp8-page16": (16, True),
     "fp8-page1": (1, True),
 }
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "softcap": {"softcap": 2.0},
+    "alibi": {"slope": 2**-8},
+    "range": {"padding": 100},
+    "both": {"softcap": 2.0, "slope": 2**-8},
+}
 # Widening fp8 leaves the least time to spare, so its prompts are also timed off the usual path.
 _UNUSUAL_PROMPTS = (
     *(Batch(f"d{dim}", *_PROMPT_SHAPES["prompts"], dim=dim) for dim in (80, 96, 112, 144, 160, 192, 208, 224)),
     *(Batch(f"window-d{dim}", *_PROMPT_SHAPES["prompts"], dim=dim, window=1024) for dim in (64, 128, 256)),
-    *(Batch(f"softcap-d{dim}", *_PROMPT_SHAPES["prompts"], dim=dim, softcap=2.0) for dim in (64, 128, 192, 256)),
+    *(
+        Batch(f"{name}-d{dim}", *_PROMPT_SHAPES["prompts"], dim=dim, **options)
+        for name, options in _OPTIONS.items()
+        for dim in (64, 128, 192, 256)
+    ),
     *(Batch(f"mha-d{dim}", *_PROMPT_SHAPES["prompts"], 16, 16, dim) for dim in (64, 128, 256)),
     *(Batch(f"packed-d{dim}", (8192,) * 4, (2048,) * 4, dim=dim) for dim in (64, 128, 256)),
+    Batch("softcap-short", *_PROMPT_SHAPES["short"], softcap=2.0),
+    Batch("alibi-short", *_PROMPT_SHAPES["short"], slope=2**-8),
+    Batch("group2-short", *_PROMPT_SHAPES["short"], 16),
+    Batch("group2-window", *_PROMPT_SHAPES["prompts"], 16, window=1024),
+    Batch("softcap-mha", *_PROMPT_SHAPES["prompts"], 16, 16, 256, softcap=2.0),
+    Batch("alibi-mha", *_PROMPT_SHAPES["prompts"], 16, 16, 256, slope=2**-8),
     Batch("softcap-window", *_PROMPT_SHAPES["prompts"], dim=256, window=1024, softcap=2.0),
     Batch("softcap-packed", (8192,) * 4, (2048,) * 4, dim=256, softcap=2.0),
 )
@@ -109,15 +132,22 @@ def run(report: Report, backend: str) -> None:
             _beside_peers(report, batch, backend, peers)
 
     columns = {"case": ("<24", ""), "us": (">8", ".1f"), "against": (">10", ""), "its_us": (">8", ".1f")}
-    report.table("caches", "Other batches and caches", columns | {"speed": (">6", ".2f")})
+    report.table("caches", "Other batches and caches", columns | dict.fromkeys(("speed", "unrounded"), (">9", ".3f")))
     for batch, other in COMPARED:
         with report.attempt(batch.name):
-            against = _Data(other).decode(backend) if other else _Data(batch).attention(backend)
-            times = race({"own": _Data(batch).decode(backend), "other": against})
-            own, its = 1e3 * times["own"], 1e3 * times["other"]
-            report.row(
-                case=batch.name, us=own, against=other.name if other else "attention", its_us=its, speed=its / own
-            )
+            _compared(report, batch, other, backend)
+
+
+def _compared(report: Report, batch: Batch, other: Batch | None, backend: str) -> None:
+    """Values that were rounded to fp8 draw less power, and `attention` is faster on them. So it gets both kinds."""
+    calls = {"own": _Data(batch).decode(backend)}
+    calls["other"] = _Data(other).decode(backend) if other else _Data(batch).attention(backend)
+    if batch.fp8 and not other:
+        calls["unrounded"] = _Data(replace(batch, fp8=False)).attention(backend)
+    us = {name: 1e3 * ms for name, ms in race(calls).items()}
+    speeds = {"speed": us["other"] / us["own"], "unrounded": us["unrounded"] / us["own"] if "unrounded" in us else None}
+    against = other.name if other else "attention"
+    report.row(case=batch.name, us=us["own"], against=against, its_us=us["other"], **speeds)
 
 
 def _beside_peers(report: Report, batch: Batch, backend: str, peers: list[str]) -> None:
@@ -180,8 +210,8 @@ class _Data:
         """The output of the last KV head in the last sequence."""
         batch, length, count = self.batch, self.batch.lengths[-1], self.batch.counts()[-1]
         q = self.q.flatten(0, -3)[-count:, -batch.heads // batch.kv_heads :].float().transpose(0, 1)
-        k, v = self.rows[:, -length:, -1].float()
-        return checked.attended(batch.case(), q, k, v).transpose(0, 1)
+        k, v = self.rows[:, batch.padding - length :, -1].float()
+        return checked.attended(batch.case(), q, k, v, batch.slope).transpose(0, 1)
 
 
 def _offsets(lengths: tuple[int, ...]) -> torch.Tensor:
