@@ -16,7 +16,7 @@ _SMALL_HEAD_KEY_TIMES = _KEY_TIMES | {3: 2.65}  # Shorter products leave more wa
 _IN_STEP_KEY_TIMES = _KEY_TIMES | {3: 3.04}
 # Over a cache, a tall tile of several heads also looks up fewer pages, and gains more if the cache is not full.
 _CACHED_KEY_TIMES = _KEY_TIMES | {3: 2.85}
-_CHANGED_KEY_TIMES = _KEY_TIMES | {4: 3.8}  # A softcap or ALiBi fills most waits with work of its own.
+_CHANGED_KEY_TIMES = _KEY_TIMES | {4: 3.55}  # A softcap or ALiBi fills most waits with work of its own.
 _TILE_KEYS = 128  # starting and ending a tile take about as long as these
 # Fitted to tall tiles of several heads, which take less for that, but lose a part of one more wave.
 _SHARED_TILE_KEYS, _SHARED_TILE_WAVES = 108, 0.25
