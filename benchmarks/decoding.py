@@ -139,7 +139,7 @@ def run(report: Report, backend: str) -> None:
 
 
 def _compared(report: Report, batch: Batch, other: Batch | None, backend: str) -> None:
-    """Values that were rounded to fp8 draw less power, and `attention` is faster on them. So it gets both kinds."""
+    """`attention` is faster on values that were rounded to fp8, so it gets unrounded ones too."""
     calls = {"own": _Data(batch).decode(backend)}
     calls["other"] = _Data(other).decode(backend) if other else _Data(batch).attention(backend)
     if batch.fp8 and not other:

@@ -46,6 +46,18 @@ def launched_by(function, shapes, **options):
     return {program.name: program for program in launched}
 
 
+def launched_over_fp8(q_shape, keys, page_size, kv_heads, **options):
+    """The forward program for prompts over pages. Each float16 of the dry run's cache stands for two values."""
+    batch, _, _, size = q_shape
+    pages = keys // page_size
+
+    def decode(q, cache):
+        table = np.zeros((batch, pages), np.int32).view(type(q))
+        cuflash.decode(q, *[cache.view(np.uint8)] * 2, block_table=table, k_scale=1.0, v_scale=1.0, **options)
+
+    return launched_by(decode, (q_shape, (batch * pages, page_size, kv_heads, size // 2)))["forward_hopper"]
+
+
 @pytest.fixture(params=[0, 1, 2], ids=["usual", "low", "tall"])
 def tiled(backend, request, monkeypatch):
     """The backend, held to one of the forward tilings."""
@@ -321,12 +333,8 @@ def test_shared_tiles_over_a_roomy_cache_are_tall():
     ],
 )
 def test_tiles_over_fp8_are_tall_unless_edges_and_waves_waste_more(group, batch, tokens, keys, window, rows):
-    def decode(q, cache):
-        table = np.zeros((batch, keys // 16), np.int32).view(type(q))
-        cuflash.decode(q, *[cache.view(np.uint8)] * 2, block_table=table, k_scale=1.0, v_scale=1.0, window=window)
-
-    shapes = (batch, tokens, 16, 128), (batch * keys // 16, 16, 16 // group, 64)
-    assert launched_by(decode, shapes)["forward_hopper"].constants["tile_queries"] == rows
+    program = launched_over_fp8((batch, tokens, 16, 128), keys, 16, 16 // group, window=window)
+    assert program.constants["tile_queries"] == rows
 
 
 @pytest.mark.parametrize(
@@ -334,12 +342,7 @@ def test_tiles_over_fp8_are_tall_unless_edges_and_waves_waste_more(group, batch,
     [(8, 4096, 8192, 1), (16, 4096, 8192, 2), (16, 1024, 1024, 1), (32, 1024, 1024, 2)],
 )
 def test_blocks_pair_over_wide_fp8_rows_unless_longer_tiles_waste_more(heads, tokens, keys, blocks):
-    def decode(q, cache):
-        table = np.zeros((16, keys), np.int32).view(type(q))
-        cuflash.decode(q, *[cache.view(np.uint8)] * 2, block_table=table, k_scale=1.0, v_scale=1.0)
-
-    shapes = (16, tokens, heads, 256), (16 * keys, 1, 8, 128)
-    assert launched_by(decode, shapes)["forward_hopper"].cluster_blocks == blocks
+    assert launched_over_fp8((16, tokens, heads, 256), keys, 1, 8).cluster_blocks == blocks
 
 
 @pytest.mark.parametrize(

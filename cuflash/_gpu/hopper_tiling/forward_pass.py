@@ -79,7 +79,7 @@ def _tilings_by_rows(tiler: "_Tiler", tall: list[Forward]) -> list[Forward]:
     """One warpgroup keeps up with the loads only for a tall tile, whose many tokens may lose on edges and waves."""
     if tall and (tiler.size <= 64 or tall[0].tile_tokens <= 64):
         return tall
-    needs_more = _has_heavy_options(tiler.features) or tiler.widens_single_rows
+    needs_more = _has_more_than_a_cap(tiler.features) or tiler.widens_single_rows
     block = _Block(128, 40, 216, loaders=2) if needs_more else _Block(128, 32, 224, loaders=2)
     alone = tiler.tiling(block)
     # Such rows leave shared memory no bandwidth, unless two blocks share them out.
@@ -111,7 +111,7 @@ class _Tiler:
         self.features, self.packed, self.group = features, packed, group
         # Together, a softcap and ALiBi share their first factors.
         self.options = option_registers(features) - 4 * (features.has_softcap and features.has_alibi)
-        self.only_caps = features.has_softcap and not _has_heavy_options(features)
+        self.only_caps = features.has_softcap and not _has_more_than_a_cap(features)
         # For each key, a thread holds half a register of scores, a quarter of weights, and the bias loaded ahead.
         self.key_registers = 3 / 4 + features.has_bias * ITEM_BYTES[features.bias_element] / 8
 
@@ -135,14 +135,27 @@ class _Tiler:
         lands_boxes = self.may_land_boxes and not block.is_tall and keys % 32 == 0
         # This frees registers for Q, but only the longest products then cover the other warpgroup's softmax.
         values_first = self.widens_most and not self.options and block.cluster_blocks == 1
-        heads = _tile_heads(block.queries, keys, self.features, self.group // block.cluster_blocks)
+        query_stages, stages, outbox_columns, borrows_outboxes = self._shares(block, keys, landed_steps)
+        held_channels, early_keys = self._held_and_early(block, keys, values_first)
         return Forward(
-            *(block.queries, keys, heads, block.cluster_blocks),
-            *self._shares(block, keys, landed_steps),
-            *(block.loader_registers, block.consumer_registers, block.loaders),
-            *(lands_boxes, landed_steps, self._landed_chunks(block, lands_boxes, landed_steps)),
-            *self._held_and_early(block, keys, values_first),
-            *(self._woven_slots(block), values_first),
+            tile_queries=block.queries,
+            tile_keys=keys,
+            tile_heads=_tile_heads(block.queries, keys, self.features, self.group // block.cluster_blocks),
+            cluster_blocks=block.cluster_blocks,
+            query_stages=query_stages,
+            stages=stages,
+            outbox_columns=outbox_columns,
+            borrows_outboxes=borrows_outboxes,
+            loader_registers=block.loader_registers,
+            consumer_registers=block.consumer_registers,
+            loaders=block.loaders,
+            lands_boxes=lands_boxes,
+            landed_steps=landed_steps,
+            landed_chunks=self._landed_chunks(block, lands_boxes, landed_steps),
+            held_channels=held_channels,
+            early_keys=early_keys,
+            woven_slots=self._woven_slots(block),
+            values_first=values_first,
         )
 
     def _keys(self, block: _Block) -> int:
@@ -184,7 +197,7 @@ class _Tiler:
         chunks = max(1 + (block.loader_registers - 32) // 8, landed_steps)
         if lands_boxes:
             chunks += 1 if self.is_irregular else 2
-        elif self.size > 128 and not _has_heavy_options(features) and not has_wide_numbers:
+        elif self.size > 128 and not _has_more_than_a_cap(features) and not has_wide_numbers:
             chunks += 1
         has_stubs = any(0 < part % 64 <= 32 for part in (self.head_size, self.value_size))  # attention/row_shares.cuh
         if has_stubs and features.has_softcap and (self.packed or has_wide_numbers):
@@ -242,11 +255,11 @@ def _held_channels(features: Features, registers: float) -> int:
     return max(int(registers), 0) // 4 * 16
 
 
-def _has_heavy_options(features: Features) -> bool:
+def _has_more_than_a_cap(features: Features) -> bool:
     """Whether an option keeps more through the main loop than softcap's factor."""
-    return option_registers(features._replace(has_softcap=False)) > 0
+    return features.has_alibi or not _has_light_options(features)
 
 
 def _has_light_options(features: Features) -> bool:
     """Whether there are none but softcap and ALiBi, which read nothing in the main loop."""
-    return not _has_heavy_options(features._replace(has_alibi=False))
+    return not option_registers(features._replace(has_softcap=False, has_alibi=False))
