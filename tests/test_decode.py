@@ -113,6 +113,20 @@ def test_alibi_beside_a_cap_of_any_size_over_fp8(backend, variant, softcap, key_
     check_decode(backend, q * q.dtype.type(2.0**7), *arrays, **options)
 
 
+@pytest.mark.parametrize("variant", [SLOPED_FP8])
+@pytest.mark.parametrize("count", [3, 70])
+@pytest.mark.parametrize(
+    ("key_scale", "scale"),
+    [(1e-35, 0.1), (1e-19, 1e19), (1e19, 2e-20), (1e-37, 1e19), (0.01, 0.0), (0.01, -0.1)],
+)
+def test_alibi_over_fp8_outlasts_scales_of_any_size(backend, variant, count, key_scale, scale):
+    """Its slopes are divided by what multiplies the products. Every third query is zero."""
+    q, *arrays, options = CacheCase(variant, (count,), (200,), kv_heads=1, group=1).decode()
+    q = q.copy()
+    q[:, ::3] = 0
+    check_decode(backend, q, *arrays, normal=False, **options | {"k_scale": key_scale, "scale": scale})
+
+
 @pytest.mark.parametrize("variant", [CAPPED_FP8])
 @pytest.mark.parametrize("scale", [1e30, -1e30])
 def test_a_zero_product_over_fp8_stays_zero_under_a_cap_that_all_others_reach(backend, variant, scale):

@@ -18,7 +18,11 @@ class ForwardStrip : public Scoring<false> {
       : Scoring(call, strip), strip_(strip), softmax_(call) {}
 
   // Takes on a factor that the products of each row lack. Mostly it joins one that they meet anyway.
-  DEVICE void absorb(const Real (&scales)[2]) { kChangesScores ? change_.absorb(scales) : softmax_.absorb(scales); }
+  DEVICE void absorb(const Real (&scales)[2]) {
+    if constexpr (kChangesScores) return change_.absorb(scales);
+    softmax_.absorb(scales);
+    change_.match(softmax_.to_exponent());
+  }
 
   // Turns q.k into the weights of the values. `kFirst` only saves time.
   template <bool kFirst = false, int kColumns, class Where>

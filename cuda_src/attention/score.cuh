@@ -1,7 +1,7 @@
 // What turns q.k into a score, beside its derivative: scale, softcap, bias and ALiBi.
 //
-// The softmax multiplies by `factors(call).to_exponent` in any case. Unless something is added, that one factor also
-// carries the scale, or the cap, and the scores here are left without it.
+// The softmax multiplies by `factors(call).to_exponent` in any case. Unless there is a bias, that one factor also
+// carries the scale, or the cap. The scores here are left without it, and ALiBi's slopes are divided by it.
 #pragma once
 
 #include "attention/sequence.cuh"
@@ -16,15 +16,15 @@ struct Score {
 template <bool kKeyRows>
 class ScoreChange {
  public:
-  DEVICE ScoreChange(const Attention& call, const Strip& strip) : call_(call) {
+  DEVICE ScoreChange(const Attention& call, const Strip& strip) : call_(call), rows_adjoin_(strip.rows_adjoin) {
     const Sequence& sequence = strip.sequence;
     UNROLL
     for (int half = 0; half < 2; ++half) {
       if (kHasAlibi && sequence.index >= 0) {
-        slopes_[half] =
-            real_at(call.alibi_slopes, offset_in(call.alibi_slopes, call, sequence.index, strip.heads[half]));
+        const i64 offset = offset_in(call.alibi_slopes, call, sequence.index, strip.heads[half]);
+        slopes_[half] = real_at(call.alibi_slopes, offset) * factors(call).for_slopes;
       }
-      own_columns_[half] = strip.rows[half] + (kKeyRows ? -sequence.offset : sequence.offset);
+      own_columns_[half] = strip.rows[half] + (kKeyRows ? -sequence.offset : sequence.offset) - column_of(0);
     }
   }
 
@@ -35,19 +35,26 @@ class ScoreChange {
       first_factors_[half] = clamp<Real>(first_factor() * scales[half], -3e38f, 3e38f);
   }
 
-  // ALiBi's signed distance to this lane's first slot in a step.
-  DEVICE Real distance(int first_column, int half) const {
-    return kHasAlibi ? Real(i64(own_columns_[half]) - first_column - column_of(0)) : 0;
+  // Where the softmax has taken them on instead, and now multiplies by `to_exponent`.
+  DEVICE void match(const Real (&to_exponent)[2]) {
+    UNROLL
+    for (int half = 0; half < 2; ++half)
+      slopes_[half] = slopes_[half] * factors(call_).to_exponent * fast_reciprocal(to_exponent[half]);
   }
 
-  DEVICE Score operator()(Real product, BiasElement bias, Real distance, int half, int slot) const {
+  // ALiBi's signed distance to this lane's first slot in a step. It can wrap only for one past every length.
+  DEVICE Real distance(int first_column, int half) const {
+    return kHasAlibi ? Real(int(own_columns_[half] - u32(first_column))) : 0;
+  }
+
+  DEVICE Score operator()(Real product, BiasElement bias, const Real (&distances)[2], int half, int slot) const {
     Score score = {kChangesScores ? product * first_factors_[half] : product, 1};
     if constexpr (kHasSoftcap) {
       score.value = hyperbolic_tangent(kHasExtremeCap ? score.value * factors(call_).inside_cap : score.value);
       score.derivative = 1 - score.value * score.value;
       if constexpr (kScalesFirst) score.value *= factors(call_).before_adding;
     }
-    if constexpr (kHasAlibi) score.value -= slopes_[half] * magnitude(distance - Real(slot / 2 * 8 + slot % 2));
+    if constexpr (kHasAlibi) score.value -= slopes_[half] * magnitude(distance_to(distances, half, slot));
     if constexpr (kHasBias) {
       score.value = widen(bias) <= kHidingBias ? -infinity() : score.value + Real(widen(bias));
     }
@@ -63,9 +70,15 @@ class ScoreChange {
     return kScalesFirst ? factors(call_).before_adding : 1;
   }
 
-  const Attention& call_;
+  // Eight rows down, the same distances lie eight columns on, so that one subtraction serves two scores.
+  DEVICE Real distance_to(const Real (&distances)[2], int half, int slot) const {
+    const int column = slot / 2 * 8 + slot % 2;
+    return rows_adjoin_ ? distances[0] - Real(column - 8 * half) : distances[half] - Real(column);
+  }
 
+  const Attention& call_;
+  bool rows_adjoin_;
   Real first_factors_[2] = {first_factor(), first_factor()};
   Real slopes_[2] = {0, 0};
-  int own_columns_[2];  // where ALiBi's distance is 0
+  int own_columns_[2];  // where ALiBi's distance is 0, less this lane's first column
 };

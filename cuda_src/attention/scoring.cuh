@@ -38,7 +38,7 @@ class Scoring {
  protected:
   template <int kColumns>
   DEVICE Score score_of(Real product, const Lookups<kColumns>& found, int half, int slot) const {
-    return change_(product, found.bias(half, slot), found.distances[half], half, slot);
+    return change_(product, found.bias(half, slot), found.distances, half, slot);
   }
 
   const Attention& call_;

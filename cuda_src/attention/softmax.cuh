@@ -29,11 +29,13 @@ class Softmax {
   DEVICE explicit Softmax(const Attention& call) : to_exponent_{factors(call).to_exponent, factors(call).to_exponent} {}
 
   // Takes on factors that the scores lack, which are not negative. The addition keeps a hidden score's exponent from
-  // being NaN.
+  // being NaN, and ALiBi's slopes from overflowing.
   DEVICE void absorb(const Real (&scales)[2]) {
     UNROLL
-    for (int half = 0; half < 2; ++half) to_exponent_[half] = to_exponent_[half] * scales[half] + 1e-30f;
+    for (int half = 0; half < 2; ++half) to_exponent_[half] = to_exponent_[half] * scales[half] + 1e-20f;
   }
+
+  DEVICE const auto& to_exponent() const { return to_exponent_; }
 
   // Moves the anchors if the scores need it. The weighted sum of earlier tiles must be rescaled before these are added.
   // If it is given, that is done here, which saves the usual tile a branch, and `rescale` must not follow.

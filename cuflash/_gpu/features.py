@@ -37,7 +37,7 @@ class Features(NamedTuple):
         has_scores = problem.q_length > 0 and problem.kv_length > 0
         mask, bias = (problem.arrays.get(name) if has_scores else None for name in ("mask", "bias"))
         table, draft = problem.arrays.get("block_table"), problem.arrays.get("draft_mask")
-        has_alibi, cap = "alibi_slopes" in problem.arrays, problem.softcap
+        cap = problem.softcap
         # The softmax needs a factor well within float32, and takes it that a larger score has a larger weight.
         is_extreme = not 1e-20 < (cap or problem.scale) < 1e20
         return cls(
@@ -47,10 +47,10 @@ class Features(NamedTuple):
             mask_element=WORDS[ITEM_BYTES[listed.dtype] if (listed := mask or draft) else 1],
             has_bias=bias is not None,
             bias_element=bias.dtype if bias else "float32",
-            has_alibi=has_alibi,
+            has_alibi="alibi_slopes" in problem.arrays,
             has_softcap=cap is not None,
             has_extreme_cap=cap is not None and problem.scale != 0 and (is_extreme or abs(problem.scale) < 1e-25 * cap),
-            scales_first=bias is not None or has_alibi or is_extreme,
+            scales_first=bias is not None or is_extreme,
             has_dropout=problem.dropout > 0,
             is_cached=isinstance(problem, Decode),
             is_paged=table is not None,
@@ -73,10 +73,12 @@ def shape_constants(problem: Problem) -> dict[str, Constant]:
 def factors(problem: Problem, features: Features) -> dict[str, float]:
     """See attention/score.cuh and attention/softmax.cuh."""
     outer = problem.softcap or problem.scale
+    deferred = 1 if features.scales_first else outer
     return {
         "scale": problem.scale,
         "inside_cap": (1 if features.has_extreme_cap else problem.scale) / (problem.softcap or 1),
         "before_adding": outer,
-        "to_exponent": _LOG2_E * (1 if features.scales_first else outer),
+        "for_slopes": 1 / deferred,
+        "to_exponent": _LOG2_E * deferred,
         "keep_scale": _dropout.keep_scale(problem.dropout) if features.has_dropout else 1,
     }

@@ -57,7 +57,7 @@ class Option(Structure):
     )
 
 
-_FACTORS = "scale inside_cap before_adding to_exponent keep_scale"
+_FACTORS = "scale inside_cap before_adding for_slopes to_exponent keep_scale"
 
 
 class FloatFactors(Structure):

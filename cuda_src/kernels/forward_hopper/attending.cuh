@@ -147,9 +147,8 @@ class AttendingWarp {
     k_.wait_until_filled();
     turns_.wait();
     start_scores();
-    // ptxas would work out the distances after the wait for the scores, which the short steps of tall fp8 tiles feel.
-    if constexpr (kHasAlibi && kIsQuantized && kConsumers > 2)
-      pin(found.distances[0]), pin(found.distances[1]), keep_order();
+    // ptxas would work out the distance after the wait for the scores, which the short steps over fp8 feel.
+    if constexpr (kHasAlibi && kIsQuantized) pin(found.distances[0]), keep_order();
     wait_for_values();
     if constexpr (kWovenSlots > 0) {
       found.step.partial |= lacks_page();
@@ -255,7 +254,7 @@ class AttendingWarp {
   DEVICE void prepare_tile() {
     held_ = {};  // or all of the last tile's would seem to be needed still
     // Pairs and options need these two registers as well. Freeing them everywhere slows head sizes 80 and 112.
-    if constexpr (kIsPaired || kChangesScores || kHasRange) query_scales_[0] = query_scales_[1] = 0;
+    if constexpr (kIsPaired || kChangesScores || kHasAlibi || kHasRange) query_scales_[0] = query_scales_[1] = 0;
     if (!has_tile_) return;
     const Real key_scale = scale_of(call_.k_scale, kv_head_of(call_, mailbox_.peek().head));
     q_.wait_until_filled();
