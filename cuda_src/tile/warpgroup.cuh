@@ -18,7 +18,9 @@ struct SharedOperand {
   DEVICE u64 operator[](int step) const {
     constexpr u32 kSlab = kRows * 8, kEightRows = 64, kSwizzle128 = 1u << 30;
     const u32 offset = kTransposed ? step * 2 * kEightRows : step / 4 * kSlab + step % 4 * 2;
-    return u64(kSwizzle128 | kEightRows) << 32 | (start + offset + ((kTransposed ? kSlab : 1) << 16));
+    // What `start` adds here is 0. A constant half would be set anew for each step, in an instruction of its own.
+    const u32 layout = (kSwizzle128 | kEightRows) + (start >> 20);
+    return u64(layout) << 32 | (start + offset + ((kTransposed ? kSlab : 1) << 16));
   }
 };
 
