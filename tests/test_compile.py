@@ -142,6 +142,12 @@ def test_long_queries_over_fp8_rows_that_end_inside_a_slab(head_size, page_size)
     assert_clean(offline.decode_problem(head_size, tokens=300, page_size=page_size, given=("k_scale",)))
 
 
+@pytest.mark.parametrize("given", [(), ("k_scale",)])
+@pytest.mark.parametrize("head_size", [128, 256])
+def test_long_queries_over_pages_whose_size_takes_a_division(head_size, given):
+    assert_clean(offline.decode_problem(head_size, tokens=300, page_size=3, given=given))
+
+
 def test_capped_and_packed_queries_over_fp8_rows_that_end_in_a_stub():
     assert_clean(offline.decode_problem(224, tokens=300, page_size=8, given=("k_scale", "cu_seqlens_q"), softcap=30.0))
 

@@ -24,7 +24,7 @@ class RowFinder {
   DEVICE bool more() const { return more_; }
 
   // Of this lane's row, or of one of the warp's boxes.
-  DEVICE Slot slot(int box = 0) const { return {pages_[box], row_in_page(call_, key(box))}; }
+  DEVICE Slot slot(int box = 0) const { return {pages_[box], row_of(key(box))}; }
   DEVICE int rows_left(int box) const { return cached_.keys.stop - key(box); }
 
   // Anywhere in the warp.
@@ -43,6 +43,12 @@ class RowFinder {
  private:
   static constexpr int kLookups = kLandsBoxes ? kWarpBoxes : 1;
 
+  // Pages whose size is a power of two need no multiplication to 64 bits; see `advanced`.
+  DEVICE int entry_of(int key) const {
+    return kKnowsPageSize ? u32(key) >> kPageShift : opaque(u32(divided(key, call_.by_page_size)));
+  }
+  DEVICE int row_of(int key) const { return kKnowsPageSize ? u32(key) % (1u << kPageShift) : row_in_page(call_, key); }
+
   DEVICE int key(int box) const { return first_key_ + own_row_ + 4 * kBoxKeys * box; }
 
   DEVICE bool is_wanted(int box) const {
@@ -53,8 +59,8 @@ class RowFinder {
     first_key_ = next_or_outside(walk_).first_column;
     UNROLL
     for (int box = 0; box < kLookups; ++box) {
-      const u32 entry = opaque(u32(divided(key(box), call_.by_page_size)));
-      const PageNumber* page = opaque_global(table_ + entry * call_.block_table.key_stride);
+      const int offset = u32(entry_of(key(box))) * u32(call_.block_table.key_stride);
+      const PageNumber* page = advanced<sizeof(PageNumber) == 8 ? 3 : 2>(table_, offset);
       __builtin_assume(__isGlobal(page));
       pages_[box] = !is_wanted(box) ? kNowhere.page : kIsPaged ? *page : cached_.sequence;
     }
@@ -96,7 +102,7 @@ class RowSource {
     UNROLL
     for (int turn = 0; turn < kTurns; ++turn) {
       const u32 offset = offsets_[turn];
-      const u8* row = origin_ + u64(offset) * steps_.bytes;
+      const u8* row = advanced<kRowShift>(origin_, offset);
       UNROLL
       for (int piece = 0; piece < kPieces; ++piece) {
         if (has_turn(warp_.index, turn) && has_chunk<kChannels>(piece))

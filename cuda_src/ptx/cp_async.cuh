@@ -10,6 +10,16 @@ DEVICE T* opaque_global(T* global) {
   return global;
 }
 
+// So many units of 2^kShift bytes further on. For a plain sum ptxas multiplies to 64 bits, which holds up the products
+// of all warps on the scheduler.
+template <int kShift, class T>
+DEVICE T* advanced(T* global, i64 units) {
+  asm("{.reg .b64 bytes; mov.b64 bytes, {%1, %2}; shl.b64 bytes, bytes, %3; add.s64 %0, %0, bytes;}"
+      : "+l"(global)
+      : "r"(u32(units)), "r"(u32(units >> 32)), "n"(kShift));
+  return global;
+}
+
 // Copies 4 or 16 bytes, or writes as many zeros and reads nothing if not `valid`.
 template <int kBytes = 16>
 DEVICE void cp_async(void* shared, const void* global, bool valid) {

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from cuflash._gpu import decode_tiling, hopper, params, portable, portable_tiling, staging
+from cuflash._gpu import decode_tiling, hopper, params, portable, portable_tiling, row_reach, staging
 from cuflash._gpu.builder import Builder
 from cuflash._gpu.decode_tiling import Shape, Tiling
 from cuflash._gpu.driver import Device
@@ -11,7 +11,7 @@ from cuflash._gpu.features import compiled_sizes
 from cuflash._gpu.launch import MAX_BLOCKS, Plan
 from cuflash._gpu.schedule import MOST_DECODED, segment_count
 from cuflash._gpu.source import Constant
-from cuflash._gpu.strides import ceil_div, has_whole_chunks, round_up, row_steps
+from cuflash._gpu.strides import ceil_div, has_whole_chunks, round_up
 from cuflash._problem import ITEM_BYTES, Append, ArraySpec, Decode
 
 _CHUNK_THREADS = 128
@@ -63,8 +63,9 @@ def _forward_pass(builder: Builder, prefers_hopper: bool) -> Callable[[Builder],
         mapped = {
             name: cache._replace(spec=spec) for name, cache in caches.items() if (spec := staging.in_place(cache.spec))
         }
-        in_reach = not hopper.loads_rows(builder) or all(row_steps(cache.spec) for cache in mapped.values())
-        if mapped.keys() == caches.keys() and in_reach:
+        if mapped.keys() == caches.keys() and (
+            not hopper.loads_rows(builder) or row_reach.of(builder.operands | mapped)
+        ):
             builder.operands.update(mapped)
             return hopper.forward
     fits = portable_tiling.forward(problem.dtype, *compiled_sizes(problem), builder.features, builder.device)

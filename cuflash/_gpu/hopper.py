@@ -3,13 +3,12 @@
 import math
 from collections.abc import Mapping
 
-from cuflash._gpu import hopper_choice, hopper_tiling, params, passes, row_map
+from cuflash._gpu import hopper_choice, hopper_tiling, params, passes, row_map, row_reach
 from cuflash._gpu.builder import Builder
 from cuflash._gpu.driver import TICKET_COUNTERS, Device
 from cuflash._gpu.features import compiled_sizes
 from cuflash._gpu.launch import Launch
 from cuflash._gpu.source import Constant, Program
-from cuflash._gpu.strides import row_steps
 from cuflash._problem import Decode, Problem
 
 MAX_HEAD_SIZE = 256
@@ -44,8 +43,12 @@ def forward(builder: Builder) -> None:
         maps |= {name: (name, _box_keys(builder, tiling)) for name in ("k", "v")}
     order = builder.schedule(tiling.tile_tokens, tile_heads=tiling.ticket_heads)
     launch = _launch(builder, _forward_program(builder, tiling), maps, order)
-    if loads_rows(builder):
-        launch.params.k_steps, launch.params.v_steps = (row_steps(builder.operands[name].spec) for name in "kv")
+    if reach := _reach(builder):
+        launch.params.k_steps, launch.params.v_steps = reach.k_steps, reach.v_steps
+
+
+def _reach(builder: Builder) -> row_reach.Reach | None:
+    return row_reach.of(builder.operands) if loads_rows(builder) else None
 
 
 def _forward_tilings(builder: Builder) -> list[hopper_tiling.Forward]:
@@ -72,8 +75,17 @@ def _box_keys(builder: Builder, tiling: hopper_tiling.Forward) -> int:
 
 def _forward_program(builder: Builder, tiling: hopper_tiling.Forward) -> Program:
     widens, value_size = builder.features.is_quantized, compiled_sizes(builder.problem)[1]
-    constants = {**tiling._asdict(), "loads_rows": loads_rows(builder), "box_keys": _box_keys(builder, tiling)}
-    constants["factor"] = "float16" if widens else builder.problem.dtype
+    reach, page_size = _reach(builder), _page_size(builder)
+    knows_page_size = reach is not None and page_size.bit_count() == 1
+    constants = {
+        **tiling._asdict(),
+        "factor": "float16" if widens else builder.problem.dtype,
+        "box_keys": _box_keys(builder, tiling),
+        "loads_rows": loads_rows(builder),
+        "knows_page_size": knows_page_size,
+        "page_shift": page_size.bit_length() - 1 if knows_page_size else 0,
+        "row_shift": reach.shift if reach else 0,
+    }
     threads = 128 * tiling.loaders + 2 * tiling.tile_queries
     parts = (128, value_size - 128) if threads > 384 and value_size > 192 else (value_size,)  # see tile/warpgroup.cuh
     return _program(builder, "forward_hopper", constants, threads, {tiling.tile_keys, *parts})

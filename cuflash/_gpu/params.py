@@ -112,9 +112,9 @@ class RowMap(Structure):
 
 
 class RowSteps(Structure):
-    """A cache's strides from page to page and from row to row, in units of so many bytes."""
+    """A cache's strides from page to page and from row to row, in units of 2^kRowShift bytes."""
 
-    _fields_ = _all(c_uint32, "page row bytes")
+    _fields_ = _all(c_uint32, "page row")
 
 
 class HopperParams(Structure):

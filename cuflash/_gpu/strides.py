@@ -1,6 +1,5 @@
 """Arithmetic on shapes and strides."""
 
-import math
 from collections.abc import Sequence
 
 from cuflash._gpu import params
@@ -25,14 +24,6 @@ def has_whole_chunks(spec: ArraySpec) -> bool:
     *strides, channel_stride = broadcast_strides(spec)
     spans = (count * ITEM_BYTES[spec.dtype] for count in (*strides, spec.shape[-1]))
     return spec.aligned and channel_stride == 1 and not any(span % 16 for span in spans)
-
-
-def row_steps(cache: ArraySpec) -> params.RowSteps | None:
-    """For attention/row_loads.cuh, which finds a head's rows by 32-bit offsets, unless those cannot reach them all."""
-    page_bytes, row_bytes = (stride * ITEM_BYTES[cache.dtype] for stride in cache.strides[:2])
-    unit = math.gcd(page_bytes, row_bytes) or 1
-    farthest = ((cache.shape[0] - 1) * page_bytes + (cache.shape[1] - 1) * row_bytes) // unit
-    return params.RowSteps(page_bytes // unit, row_bytes // unit, unit) if max(farthest + 1, unit) < 2**32 else None
 
 
 def fold(shape: Sequence[int], arrays: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]]]:

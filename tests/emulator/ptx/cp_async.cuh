@@ -7,6 +7,11 @@ DEVICE T* opaque_global(T* global) {
   return global;
 }
 
+template <int kShift, class T>
+DEVICE T* advanced(T* global, i64 units) {
+  return reinterpret_cast<T*>(reinterpret_cast<u64>(global) + (u64(units) << kShift));
+}
+
 template <int kBytes = 16>
 DEVICE void cp_async(void* shared, const void* global, bool valid) {
   emulator::cp_async(shared, global, kBytes, valid ? kBytes : 0);
