@@ -137,7 +137,7 @@ def test_long_queries_over_fp8_pages_with_one_head_to_a_tile(head_size, page_siz
 
 
 @pytest.mark.parametrize("page_size", [1, 16])
-@pytest.mark.parametrize("head_size", [96, 160, 192])
+@pytest.mark.parametrize("head_size", [80, 96, 160, 192])
 def test_long_queries_over_fp8_rows_that_end_inside_a_slab(head_size, page_size):
     assert_clean(offline.decode_problem(head_size, tokens=300, page_size=page_size, given=("k_scale",)))
 
@@ -172,7 +172,8 @@ def test_long_queries_over_fp8_pages_leave_their_options_enough_registers(head_s
 
 @pytest.mark.parametrize("window", [(None, 0), (100, 0)])
 @pytest.mark.parametrize(
-    ("softcap", "group", "blocks"), [(None, 2, [2, 1]), (30.0, 1, [1]), (30.0, 2, [2, 1]), (30.0, 4, [2])]
+    ("softcap", "group", "blocks"),
+    [(None, 2, [2, 1]), (None, 1, [2, 1]), (30.0, 1, [2, 1]), (30.0, 2, [2, 1]), (30.0, 4, [2])],
 )
 def test_long_queries_over_the_widest_single_rows_of_fp8(window, softcap, group, blocks):
     options = {"softcap": softcap, "window": window, "group": group}
@@ -225,12 +226,13 @@ def test_every_hopper_tiling_has_its_stages():
             assert tiling.outbox_columns in (0, 64, 128), (head_size, value_size, tiling)
 
 
-def test_a_ring_of_rows_that_keys_and_values_share_has_four_stages():
+def test_a_ring_of_rows_that_keys_and_values_share_has_four_stages_or_three_long_ones():
     sizes = range(16, 257, 16)
     for head_size, value_size, is_quantized in itertools.product(sizes, sizes, [False, True]):
         for tiling in hopper_tiling.forward(head_size, value_size, Features(is_quantized=is_quantized), page_size=1):
             assert tiling.outbox_columns in (0, 64, 128), (head_size, value_size, tiling)
-            assert tiling.loaders == 2 or tiling.stages == 4, (head_size, value_size, tiling)
+            assert tiling.loaders == 2 or (tiling.stages, tiling.tile_keys) in [(4, 64), (3, 96)], (head_size, tiling)
+            assert not (tiling.shares_ring and tiling.borrows_outboxes) or tiling.query_stages == 1, tiling
 
 
 def test_the_landed_steps_of_fp8_divide_its_ring():

@@ -20,6 +20,7 @@ from support.variants import (
     LARGE_FP8,
     LARGE_SLOPED_FP8,
     MIXED,
+    NARROW_FP8,
     PAGED,
     SLOPED_FP8,
     SMALL_FP8,
@@ -27,7 +28,7 @@ from support.variants import (
 )
 
 import cuflash
-from cuflash._gpu import decode_tiling, hopper_choice, params, schedule
+from cuflash._gpu import decode_tiling, hopper_choice, params, row_reach, schedule
 
 # Those that remember no plan.
 HOPPER = [one for one in available() if isinstance(one, Direct) and one.family == "hopper"]
@@ -103,10 +104,13 @@ def test_the_first_and_last_tiling_over_pages_that_few_heads_share(first_or_last
 @pytest.mark.parametrize("variant", [LARGE_FP8, LARGE_CAPPED_FP8, LARGE_BUSY_FP8, LARGE_SLOPED_FP8])
 @pytest.mark.parametrize(
     ("group", "count", "pairs", "has_counter"),
-    [(2, 140, 1, True), (4, 40, 2, True), (4, 70, 3, False), (6, 70, 2, True)],
+    [(1, 290, 1, True), (2, 140, 1, True), (3, 70, 2, True), (4, 40, 2, True), (4, 70, 3, False), (6, 70, 2, True)],
 )
 def test_pairs_of_blocks_take_tile_after_tile(backend, variant, group, count, pairs, has_counter, monkeypatch):
-    """Some tiles have one step or keys with no page, and some packed tickets have no rows."""
+    """Some tiles have one step or keys with no page, and some packed tickets have no rows.
+
+    In an odd group the blocks take different tokens, and one of them may get none.
+    """
     chosen = []
     monkeypatch.setattr(hopper_choice, "fastest", lambda _, tilings: chosen.append(tilings[0]) or tilings[0])
     monkeypatch.setattr(backend.device, "multiprocessors", 2 * pairs + 1)
@@ -117,6 +121,39 @@ def test_pairs_of_blocks_take_tile_after_tile(backend, variant, group, count, pa
     *arrays, options = case.decode()
     check_decode(backend, *arrays, **options)
     assert [tiling.cluster_blocks for tiling in chosen] == [2]
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("variant", "group", "page_size", "borrows"),
+    [
+        (NARROW_FP8, 4, 16, True),
+        (NARROW_FP8, 1, 3, True),
+        (variant("float16", 96, "causal paged packed fp8"), 2, 1, True),
+        (variant("bfloat16", (48, 96), "causal paged fp8"), 3, 4, False),
+        (variant("bfloat16", 80, "causal paged"), 4, 1, False),
+    ],
+)
+def test_long_steps_in_a_shared_ring_take_tile_after_tile(backend, variant, group, page_size, borrows, monkeypatch):
+    """The output may leave through the stage of the last keys, whose next rows must wait for that."""
+    chosen = []
+    monkeypatch.setattr(hopper_choice, "fastest", lambda _, tilings: chosen.append(tilings[1]) or tilings[1])
+    monkeypatch.setattr(backend.device, "multiprocessors", 2)
+    counts = (210, 1, 40) if "packed" in variant else (210,) * 3
+    case = CacheCase(variant, counts, (210, 99, 555), kv_heads=1, group=group, page_size=page_size, stray_pages=True)
+    *arrays, options = case.decode()
+    check_decode(backend, *arrays, **options)
+    assert [(one.tile_keys, one.stages, one.borrows_outboxes) for one in chosen] == [(96, 3, borrows)]
+
+
+@on_hopper
+@pytest.mark.parametrize("variant", [MIXED, FP8_CACHE])
+def test_rows_are_found_in_larger_units_and_through_a_reversed_table(backend, variant, monkeypatch):
+    """Only a cache of more than 64 GiB needs such units."""
+    monkeypatch.setattr(row_reach, "_CHUNK_SHIFT", 7)
+    *arrays, options = CacheCase(variant, (70, 70), (70, 333), group=4, page_size=4).decode()
+    options["block_table"] = np.asfortranarray(options["block_table"][:, ::-1])[:, ::-1]
+    check_decode(backend, *arrays, **options)
 
 
 @on_hopper
@@ -337,9 +374,14 @@ def test_tiles_over_fp8_are_tall_unless_edges_and_waves_waste_more(group, batch,
     assert program.constants["tile_queries"] == rows
 
 
+@pytest.mark.parametrize(("tokens", "keys", "step"), [(4096, 8192, 96), (1024, 1024, 64)])
+def test_a_shared_ring_takes_long_steps_only_over_many_keys(tokens, keys, step):
+    assert launched_over_fp8((2, tokens, 32, 80), keys, 16, 8).constants["tile_keys"] == step
+
+
 @pytest.mark.parametrize(
     ("heads", "tokens", "keys", "blocks"),
-    [(8, 4096, 8192, 1), (16, 4096, 8192, 2), (16, 1024, 1024, 1), (32, 1024, 1024, 2)],
+    [(8, 4096, 16384, 2), (8, 1024, 1024, 1), (16, 4096, 8192, 2), (16, 1024, 1024, 1), (32, 1024, 1024, 2)],
 )
 def test_blocks_pair_over_wide_fp8_rows_unless_longer_tiles_waste_more(heads, tokens, keys, blocks):
     assert launched_over_fp8((16, tokens, heads, 256), keys, 1, 8).cluster_blocks == blocks
@@ -392,10 +434,18 @@ def test_a_cache_of_one_slot_and_an_invariant_batch_keep_the_usual_tiling():
     [(2**28, 0, "forward_hopper"), (2**20, 8, "forward_hopper"), (2**28, 8, "forward_portable")],
 )
 def test_rows_that_32_bit_offsets_cannot_reach_go_to_the_portable_kernel(pages, padding, kernel):
-    """Padding between the pages makes the offsets' unit 16 bytes instead of a row."""
+    """Padding between the pages leaves the offsets no larger unit than 16 bytes."""
     problem = offline.decode_problem(64, tokens=300, page_size=3, kv_heads=1)
     cache = problem.arrays["k"]._replace(shape=(pages, 3, 1, 64), strides=(3 * 64 + padding, 64, 64, 1))
     (program,) = offline.programs(dataclasses.replace(problem, arrays={**problem.arrays, "k": cache, "v": cache}))
+    assert program.name == kernel
+
+
+@pytest.mark.parametrize(("stride", "kernel"), [(2**30, "forward_hopper"), (-(2**31), "forward_portable")])
+def test_so_do_those_whose_entries_lie_as_far_apart_in_the_table(stride, kernel):
+    problem = offline.decode_problem(64, tokens=300, page_size=3, kv_heads=1)
+    table = problem.arrays["block_table"]._replace(shape=(2, 2), strides=(1, stride))
+    (program,) = offline.programs(dataclasses.replace(problem, arrays={**problem.arrays, "block_table": table}))
     assert program.name == kernel
 
 

@@ -10,7 +10,15 @@
 constexpr int kTileTokens = kTileQueries / kTileHeads;
 static_assert(kTileTokens % kStripRows == 0 && (kTileHeads == 1 || !kHasMask));
 
-using KeyWalk = Walk<false, kTileTokens, kTileKeys>;
+// A pair's ticket stands for twice the heads, or else twice the tokens. Both blocks walk the keys of all of it.
+constexpr int kTicketHeads = kTileHeads * (1 + kPairsHeads),
+              kTicketTokens = kClusterBlocks * kTileQueries / kTicketHeads;
+using KeyWalk = Walk<false, kTicketTokens, kTileKeys>;
+
+DEVICE Tile own_part(const Tile& whole) {
+  const int block = block_in_pair();
+  return kPairsHeads ? whole.with_head(whole.head + block * kTileHeads) : whole.from_row(block * kTileTokens);
+}
 
 template <int kColumns>
 using KeyStages = SwizzledTile<Factor, kTileKeys, kColumns>[kStages];

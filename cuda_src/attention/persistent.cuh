@@ -27,7 +27,7 @@ class Mailbox {
 
   // The block's own number comes first, then whichever ticket is next when it is asked for, until none is left.
   // This warp calls `posted(tile)` after mailing each. If others wait for that work, `kHurries` hides the draw under
-  // it. In a pair, a ticket stands for twice `kHeads`, and each block takes half.
+  // it. The blocks of a pair get the same tiles.
   template <bool kKeyRows, int kRows, bool kHurries = false, int kHeads = 1, class Posted>
   DEVICE void serve(const Attention& call, Posted posted) {
     int drawn;
@@ -37,8 +37,7 @@ class Mailbox {
       return ticket_holders() + (kIsPaired ? (*storage_.relay).pass(relaying, own) : own);
     };
     for (int ticket = blockIdx.x / kClusterBlocks; ticket < call.schedule.tickets; ticket = next_ticket()) {
-      Tile tile = locate<kKeyRows, kRows, kHeads * kClusterBlocks>(call, ticket);
-      tile.head += kHeads * block_in_pair();
+      const Tile tile = locate<kKeyRows, kRows, kHeads>(call, ticket);
       const bool is_early = kHurries && may_draw_early<kKeyRows, kRows>(call, tile, ticket);
       if (is_early) drawn = draw_after(call.schedule, ticket);
       if (has_rows<kKeyRows>(tile)) {

@@ -6,14 +6,14 @@
 // take turns on the tensor cores: in its turn, a warpgroup multiplies Q with one key tile and the weights of the one
 // before with V, and then it computes the new weights.
 //
-// Shared memory. A ring each for Q, K and V. An outbox for each warp's output, or else V's ring lends a stage for
+// Shared memory. A ring each for Q, K and V. An outbox for each warp's output, or else a ring lends a stage for
 // them after each tile. For an fp8 cache, a place where rows land.
 //
 // Barriers. A stage is filled when its bytes are ready, and free when every warp that reads it has released it. K and V
 // share theirs if one warpgroup loads both. A warp that has the copy engine bring its fp8 has a barrier for that.
 //
-// Pairs. Two blocks may attend to different heads of one KV head, and each fill half of both their stages of K. Such a
-// stage is free when the warps of both have released it.
+// Pairs. Two blocks may attend to different queries of one KV head, and each fill half of both their stages of K. Such
+// a stage is free when the warps of both have released it.
 #include "kernels/forward_hopper/attending.cuh"
 #include "kernels/forward_hopper/loading.cuh"
 #include "ptx/grid.cuh"

@@ -41,7 +41,7 @@ def forward(builder: Builder) -> None:
     maps = {"q": ("q", tiling.tile_tokens), "result": ("out", 16)}
     if _box_keys(builder, tiling) > 1:
         maps |= {name: (name, _box_keys(builder, tiling)) for name in ("k", "v")}
-    order = builder.schedule(tiling.tile_tokens, tile_heads=tiling.ticket_heads)
+    order = builder.schedule(tiling.ticket_tokens, tile_heads=tiling.ticket_heads)
     launch = _launch(builder, _forward_program(builder, tiling), maps, order)
     if reach := _reach(builder):
         launch.params.k_steps, launch.params.v_steps = reach.k_steps, reach.v_steps

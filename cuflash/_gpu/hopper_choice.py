@@ -24,6 +24,8 @@ _SHARED_TILE_KEYS, _SHARED_TILE_WAVES = 108, 0.25
 _ROW_KEY_SHARE, _ROW_TILE_KEYS = 1.03, 142
 # Two blocks that share the widening win that back, but wait for each other between tiles.
 _PAIR_TILE_KEYS = 167
+# Longer steps in a shared ring take less for each key, but its fewer stages leave the next tile less of a lead.
+_LONG_STEP_KEY_SHARE, _LONG_STEP_EXTRA_KEYS = 0.965, 52
 _SAMPLED_TILES = 8  # for each head of a tile
 _FEW_KEYS = 7  # for each multiprocessor: near where the two ways of the backward pass tie on an H100
 
@@ -43,9 +45,8 @@ def sees_few_keys(builder: Builder) -> bool:
 
 
 def _duration(builder: Builder, tiling: Forward) -> float:
-    problem, rows, keys = builder.problem, tiling.tile_tokens, tiling.tile_keys
-    # Its tickets are single blocks' tiles, even where the launch pairs them.
-    schedule, length = builder.schedule(rows, tile_heads=tiling.tile_heads), _usual_lengths(problem)[0]
+    problem, rows, keys = builder.problem, tiling.ticket_tokens, tiling.tile_keys
+    schedule, length = builder.schedule(rows, tile_heads=tiling.ticket_heads), _usual_lengths(problem)[0]
     is_shared = tiling.tile_heads > 1 and tiling.tile_queries > 128
     key_times = _key_times(problem, is_shared)
     step_keys, tile_keys = float(keys), _SHARED_TILE_KEYS if is_shared else _TILE_KEYS
@@ -53,13 +54,17 @@ def _duration(builder: Builder, tiling: Forward) -> float:
         tile_keys = _PAIR_TILE_KEYS
     elif tiling.loaders == 2:
         step_keys, tile_keys = keys * _ROW_KEY_SHARE, _ROW_TILE_KEYS
+    elif tiling.shares_ring and keys > 64:
+        step_keys, tile_keys = keys * _LONG_STEP_KEY_SHARE, tile_keys + _LONG_STEP_EXTRA_KEYS
 
     def of_tile(first: int) -> float:
         own = range(max(first, 0), min(first + rows, length))
         seen = _keys_seen(problem, own.start, own.stop - 1)
         steps = ceil_div(seen.stop, keys) - seen.start // keys if seen else 1
         # A warpgroup with no rows rests, unless heads meet inside one.
-        at_work = tiling.tile_queries // 64 if rows % 64 else ceil_div(len(own), 64) * tiling.tile_heads
+        at_work = tiling.tile_queries // 64
+        if rows % 64 == 0:
+            at_work = min(ceil_div(len(own), 64) * tiling.tile_heads, at_work)
         return (steps * step_keys + tile_keys) * key_times[at_work]
 
     if not schedule.tickets:
@@ -69,7 +74,7 @@ def _duration(builder: Builder, tiling: Forward) -> float:
     times = [of_tile(firsts[(2 * sample + 1) * len(firsts) // (2 * count)]) for sample in range(count)]
     times.sort(reverse=True)
     tiles = schedule.units * len(firsts) * (problem.q_length / length if problem.packed else 1)
-    waves: float = tiles / builder.device.multiprocessors
+    waves: float = tiles * tiling.cluster_blocks / builder.device.multiprocessors
     if problem.window == (None, None) and not problem.packed:  # Tiles of equal work end together.
         waves = math.ceil(waves)
     # Some multiprocessor gets as many tiles as there are waves, and none shorter than the first of the last wave.

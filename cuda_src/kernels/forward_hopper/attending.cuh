@@ -74,9 +74,9 @@ class AttendingWarp {
   }
 
  private:
-  DEVICE void attend(const Tile tile) {
-    const Tile own = strip_of(tile, warp_);
-    KeyWalk walk(call_, tile);
+  DEVICE void attend(const Tile whole) {
+    const Tile tile = own_part(whole), own = strip_of(tile, warp_);
+    KeyWalk walk(call_, whole);
     ForwardStrip strip(call_, own);
     Step first_step = next_or_outside(walk);  // with no step, all is hidden, even a NaN bias past `q_lens`
     first_step.partial |= lacks_page();
@@ -122,7 +122,7 @@ class AttendingWarp {
       turns_.pass();
       wait_for_values();
     }
-    if constexpr (kBorrowsOutboxes) v_.wait_until_filled(), v_.release();
+    if constexpr (kLendsStage) v_.wait_until_filled(), v_.release();
     if constexpr (!kReleasesEarly) q_.release();
     go_to_next_tile();
   }
@@ -228,10 +228,9 @@ class AttendingWarp {
     if constexpr (!kStartsEarly) look_for_tile();
     progress.strip.conclude(scale_of(call_.v_scale, kv_head_of(call_, own.head)));
     finish_products<kStartsEarly>(progress.out);
-    v_.release();
+    if constexpr (!kReusesKeys) v_.release();
     progress.strip.normalize(progress.out);
-    if constexpr (kBorrowsOutboxes) v_.wait_until_filled();
-    Exits& outboxes = kBorrowsOutboxes ? reinterpret_cast<Exits&>(shared_.v[v_.stage()]) : *shared_.outboxes;
+    Exits& outboxes = wait_for_outboxes();
     if constexpr (kStartsAmidStores) {
       auto start_tile = [&] { prepare_tile(), start_first_scores(); };
       outboxes.store<false>(warp_, call_.out, params_.result, own, progress.out, start_tile);
@@ -240,6 +239,18 @@ class AttendingWarp {
     }
     kHasScoresReady ? finish_products<0>(scores_) : prepare_tile();
     if constexpr (kBorrowsOutboxes) bulk_wait_read<0>(), v_.release();
+  }
+
+  DEVICE Exits& wait_for_outboxes() {
+    if constexpr (kLendsStage) {
+      v_.wait_until_filled();
+      return reinterpret_cast<Exits&>(shared_.v[v_.stage()]);
+    } else if constexpr (kReusesKeys) {
+      q_.wait_until_free();  // All warps then have their last scores.
+      return reinterpret_cast<Exits&>(shared_.k[v_.stage()]);
+    } else {
+      return *shared_.outboxes;
+    }
   }
 
   // Where there are no stores for its first product to run under.

@@ -15,11 +15,12 @@ constexpr bool kHurries = (kSharesRing && kLandedSteps == 1) || kStartsAmidStore
 // Calls `posted(tile)` after each.
 template <class Posted>
 DEVICE void find_tiles(const HopperParams& params, Shared& shared, Posted posted) {
-  Mailbox(shared.mailbox).serve<false, kTileTokens, kHurries, kTileHeads>(params.call, [&](const Tile& tile) {
+  Mailbox(shared.mailbox).serve<false, kTicketTokens, kHurries, kTicketHeads>(params.call, [&](const Tile& tile) {
     if (kQueryStages == 1 && elect_one()) {
+      const Tile own = own_part(tile);
       UNROLL
       for (int head = 0; head < kTileHeads; ++head)
-        query_rows(tile, head).prefetch<kTileHeads>(shared.q[0], params.q, tile.first_row);
+        query_rows(own, head).prefetch<kTileHeads>(shared.q[0], params.q, own.first_row);
     }
     posted(tile);
   });
@@ -28,11 +29,12 @@ DEVICE void find_tiles(const HopperParams& params, Shared& shared, Posted posted
 DEVICE void load_queries(const HopperParams& params, Shared& shared, Ring<kQueryStages>& q, const Tile& tile) {
   q.wait_until_free();
   if (elect_one()) {
+    const Tile own = own_part(tile);
     q.filled().arrive_and_expect(sizeof(shared.q[0]));
     UNROLL
     for (int head = 0; head < kTileHeads; ++head) {
-      query_rows(tile, head)
-          .load_box<kTileTokens>(shared.q[q.stage()], head * kTileTokens, params.q, tile.first_row, q.filled());
+      query_rows(own, head).load_box<kTileTokens>(shared.q[q.stage()], head * kTileTokens, params.q, own.first_row,
+                                                  q.filled());
     }
   }
   q.advance();
@@ -66,7 +68,7 @@ DEVICE void load_rows(const HopperParams& params, Shared& shared, int warp) {
     loading.own.renew();
     const RowFinder finder(call, tile, loading.own.row);
     if constexpr (!kKeys) feed_rows(finder, ring, barriers, false, warp, started, v);
-    if constexpr (!kKeys && kBorrowsOutboxes) lend_stage(ring);
+    if constexpr (!kKeys && kLendsStage) lend_stage(ring);
     if constexpr (!kValues) feed_rows(finder, ring, barriers, true, warp, started, k);
     if constexpr (kKeys && kValues) feed_rows(finder, ring, barriers, true, warp, started, k, v);
   };

@@ -8,14 +8,17 @@
 constexpr int kConsumers = kTileQueries / kWarpgroupRows, kLoaderWarps = 4 * kLoaders;
 static_assert(kThreads == (kLoaders + kConsumers) * kWarpgroupThreads);
 
-constexpr bool kSharesRing = kLoadsRows && kLoaders == 1;
-
 // The widest outputs leave in two parts, and the next tile can start while the copy engine reads the first. That pays
 // only over single rows of fp8.
 constexpr bool kStartsAmidStores = kValuesFirst && !kLandsBoxes;
 
 using Exits = Outboxes<4 * kConsumers>;
-static_assert(!kBorrowsOutboxes || (kLoaders == 2 && sizeof(Exits) * kStages <= sizeof(KeyStages<kValueSize>)));
+
+// V's own ring lends the outboxes a stage after each tile. In a shared ring they take the place of its last keys.
+constexpr bool kLendsStage = kBorrowsOutboxes && kLoaders == 2, kReusesKeys = kBorrowsOutboxes && !kLendsStage;
+static_assert(!kLendsStage || sizeof(Exits) * kStages <= sizeof(KeyStages<kValueSize>));
+static_assert(!kReusesKeys ||
+              (kSharesRing && kQueryStages == 1 && sizeof(Exits) * kStages <= sizeof(KeyStages<kHeadSize>)));
 
 struct Shared {
   SwizzledTile<Factor, kTileQueries, kHeadSize> q[kQueryStages];

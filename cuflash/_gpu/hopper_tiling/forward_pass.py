@@ -19,11 +19,13 @@ class Forward(NamedTuple):
     tile_queries: int
     tile_keys: int
     tile_heads: int  # of one KV head; they have equal shares of the queries
-    cluster_blocks: int  # that share the widening of K, each for `tile_heads` of its own
+    cluster_blocks: int  # that share the widening of K
+    pairs_heads: bool  # those have different heads, rather than different tokens
     query_stages: int
     stages: int
+    shares_ring: bool  # one warpgroup loads the rows of both K and V
     outbox_columns: int
-    borrows_outboxes: bool  # they lie in a stage of V
+    borrows_outboxes: bool  # they lie in a stage of K or V
     loader_registers: int
     consumer_registers: int
     loaders: int  # warpgroups
@@ -41,7 +43,11 @@ class Forward(NamedTuple):
 
     @property
     def ticket_heads(self) -> int:
-        return self.tile_heads * self.cluster_blocks
+        return self.tile_heads * (1 + self.pairs_heads)
+
+    @property
+    def ticket_tokens(self) -> int:
+        return self.cluster_blocks * self.tile_queries // self.ticket_heads
 
 
 def loads_rows(head_size: int, value_size: int, features: Features, page_size: int) -> bool:
@@ -61,11 +67,9 @@ def forward(
         features = features._replace(has_range=False, has_window_left=True)
     tiler = _Tiler(head_size, value_size, features, page_size, packed, group)
 
-    tall = []
     crowds_draft = features.has_draft and (tiler.options > 0 or has_range)
-    if tiler.size <= 128 and _has_light_options(features) and not crowds_draft:
-        block = _Block(192, 56, 152) if features.is_quantized else _Block(192, 32, 160)
-        tall = [tiler.tiling(_Block(256, 32, 112) if tiler.size <= 64 else block)]
+    may_be_tall = tiler.size <= 128 and _has_light_options(features) and not crowds_draft
+    tall = [tiler.tiling(block) for block in tiler.tall_blocks()] if may_be_tall else []
     if tiler.by_rows:
         return _tilings_by_rows(tiler, tall)
     is_tight = value_size > 192 and not looks_up(features)
@@ -83,9 +87,9 @@ def _tilings_by_rows(tiler: "_Tiler", tall: list[Forward]) -> list[Forward]:
     block = _Block(128, 40, 216, loaders=2) if needs_more else _Block(128, 32, 224, loaders=2)
     alone = tiler.tiling(block)
     # Such rows leave shared memory no bandwidth, unless two blocks share them out.
-    if tiler.widens_most and tiler.widens_single_rows and tiler.group % 2 == 0:
+    if tiler.widens_most and tiler.widens_single_rows:
         pair = tiler.tiling(block._replace(cluster_blocks=2))
-        return [pair] if pair.tile_heads == alone.tile_heads else [pair, alone]
+        return [pair] if pair.ticket_tokens == alone.ticket_tokens else [pair, alone]
     return [*tall, alone]
 
 
@@ -97,6 +101,7 @@ class _Block(NamedTuple):
     consumer_registers: int
     loaders: int = 1
     cluster_blocks: int = 1
+    takes_long_steps: bool = False  # its shared ring has three stages of 96 keys, not four of 64
 
     @property
     def is_tall(self) -> bool:
@@ -127,6 +132,15 @@ class _Tiler:
             packed or features.has_window_left or features.page_number == "i64" or (head_size | value_size) % 64 > 0
         )
 
+    def tall_blocks(self) -> list[_Block]:
+        if self.size <= 64:
+            return [_Block(256, 32, 112)]
+        block = _Block(192, 56, 152) if self.features.is_quantized else _Block(192, 32, 160)
+        has_registers = self.size <= 96 and not (
+            self.options or self.features.has_window_left or self.features.has_draft
+        )
+        return [block, block._replace(takes_long_steps=True)] if self.by_rows and has_registers else [block]
+
     def tiling(self, block: _Block) -> Forward:
         keys = self._keys(block)
         # Rows that land a step further ahead do not keep the loading warps waiting.
@@ -137,13 +151,16 @@ class _Tiler:
         values_first = self.widens_most and not self.options and block.cluster_blocks == 1
         query_stages, stages, outbox_columns, borrows_outboxes = self._shares(block, keys, landed_steps)
         held_channels, early_keys = self._held_and_early(block, keys, values_first)
+        pairs_heads = block.cluster_blocks == 2 and self.group % 2 == 0
         return Forward(
             tile_queries=block.queries,
             tile_keys=keys,
-            tile_heads=_tile_heads(block.queries, keys, self.features, self.group // block.cluster_blocks),
+            tile_heads=_tile_heads(block.queries, keys, self.features, self.group // (1 + pairs_heads)),
             cluster_blocks=block.cluster_blocks,
+            pairs_heads=pairs_heads,
             query_stages=query_stages,
             stages=stages,
+            shares_ring=self._shares_ring(block),
             outbox_columns=outbox_columns,
             borrows_outboxes=borrows_outboxes,
             loader_registers=block.loader_registers,
@@ -159,6 +176,8 @@ class _Tiler:
         )
 
     def _keys(self, block: _Block) -> int:
+        if block.takes_long_steps:
+            return 96
         if block.is_tall:  # Its options are light enough for the margin.
             spare = block.consumer_registers - 32 - self.value_size // 2
         else:
@@ -182,12 +201,13 @@ class _Tiler:
             keys * row_bytes(self.head_size, self.value_size),
             block.queries,
             64 if block.is_tall and self.size < 128 else self.value_size,  # A second stage for Q is worth more.
-            4 if self._shares_ring(block) else 2,
+            3 if block.takes_long_steps else 4 if self._shares_ring(block) else 2,
         )
         stages -= stages % landed_steps  # a stage always has the same place in the landing
-        if outbox or block.loaders == 1:
+        if outbox or not self.by_rows:
             return query_stages, stages, outbox, False
-        outbox = keys * row_bytes(self.value_size) // (block.queries * row_bytes(64)) * 64
+        lent_size = self.head_size if self._shares_ring(block) else self.value_size
+        outbox = keys * row_bytes(lent_size) // (block.queries * row_bytes(64)) * 64
         return query_stages, stages, outbox, outbox > 0
 
     def _landed_chunks(self, block: _Block, lands_boxes: bool, landed_steps: int) -> int:
@@ -197,7 +217,7 @@ class _Tiler:
         chunks = max(1 + (block.loader_registers - 32) // 8, landed_steps)
         if lands_boxes:
             chunks += 1 if self.is_irregular else 2
-        elif self.size > 128 and not _has_more_than_a_cap(features) and not has_wide_numbers:
+        elif self.size > 128 and _has_light_options(features) and not has_wide_numbers:
             chunks += 1
         has_stubs = any(0 < part % 64 <= 32 for part in (self.head_size, self.value_size))  # attention/row_shares.cuh
         if has_stubs and features.has_softcap and (self.packed or has_wide_numbers):
