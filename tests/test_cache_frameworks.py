@@ -1,6 +1,7 @@
 """`decode`, `append` and `merge` with each framework's arrays."""
 
 import re
+from types import SimpleNamespace
 
 import emulator
 import numpy as np
@@ -204,6 +205,19 @@ class TestJax:
         jax = pytest.importorskip("jax")
         with jax.default_device(jax_device(device)):
             yield jax
+
+    def test_a_wrapped_cache_is_not_written_to(self, jax):
+        nnx = pytest.importorskip("flax.nnx")
+        caches = [jax.numpy.zeros((1, 8, 1, 16)) for _ in "kv"]
+        new = jax.numpy.ones((1, 2, 1, 16))
+
+        def handing_on(array):
+            return SimpleNamespace(__dlpack__=array.__dlpack__, __dlpack_device__=array.__dlpack_device__)
+
+        for wrap in (nnx.Cache, handing_on):
+            with pytest.raises(TypeError, match="k_cache wraps a JAX array"):
+                cuflash.append(*map(wrap, [*caches, new, new]), 0)
+        assert not np.any(caches)
 
     def test_a_donated_cache_is_updated_in_place_and_any_other_is_left_alone(self, jax, device):
         *arrays, options = STEP.append()

@@ -28,6 +28,8 @@ class DLPackFramework:
         first, views, fp8 = next(iter(arrays)), {}, False
         for name, value in arrays.items():
             if find(value) is self:
+                if name in written and _wraps_jax(value):
+                    raise TypeError(f"{name} wraps a JAX array, which cannot be written to; pass that array itself")
                 borrowed, ordinal = _borrow(name, value)
                 views[name], fp8 = _view(name, borrowed, ordinal, writes=name in written), fp8 or borrowed.fp8
             else:
@@ -62,6 +64,12 @@ class DLPackFramework:
 
 
 FRAMEWORK = DLPackFramework()
+
+
+def _wraps_jax(array: Any) -> bool:
+    """As Flax's variables do. JAX does not mark what it exports as read-only."""
+    exporter = find(getattr(array.__dlpack__, "__self__", None))
+    return hasattr(array, "__jax_array__") or (exporter is not None and exporter.name == "JAX")
 
 
 def _borrow(name: str, array: Any) -> tuple[_capsule.Borrowed, int | None]:
