@@ -50,6 +50,7 @@ SHARED = [
     (ValueError, "a token has position -1", {"rotary": ROTARY, "positions": [[0, 1, 2], [0, -1, 2]]}),
     (ValueError, "positions must have", {"rotary": ROTARY, "positions": [0, 1]}),
     (ValueError, "positions .* needs rotary", {"positions": [[0, 1, 2]]}),
+    (ValueError, "rotary_interleaved .* needs rotary", {"rotary_interleaved": True}),
     (TypeError, "rotary_interleaved must be True or False", {"rotary": ROTARY, "rotary_interleaved": "yes"}),
     (ValueError, "layout must be one of", {"layout": "hnd"}),
 ]

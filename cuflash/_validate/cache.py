@@ -44,7 +44,7 @@ def validate_decode(given: Specs, settings: Settings) -> Validated:
         window=settings.window,
         softcap=settings.softcap,
         backend=settings.backend,
-        rotary_interleaved=settings.rotary_interleaved and "cos" in given,
+        rotary_interleaved=settings.rotary_interleaved,
         num_splits=settings.num_splits,
         batch_invariant=settings.batch_invariant,
     )
@@ -61,7 +61,7 @@ def validate_append(given: Specs, settings: Settings) -> Validated:
         hint = _layout_hint(given, settings, "k")
         raise ValueError(f"k must have k_cache's {sizes.kv_heads} heads, got {sizes.q_heads}; {_shapes(given)}{hint}")
     arrays, missing = _canonical(given, sizes, swapped), _missing_scales(given)
-    problem = Append(_renamed({**arrays, **missing}), settings.rotary_interleaved and "cos" in given, settings.backend)
+    problem = Append(_renamed({**arrays, **missing}), settings.rotary_interleaved, settings.backend)
     return Validated(problem, arrays, {}, swapped, CACHES, [np.ones(1) for _ in missing])
 
 
@@ -94,7 +94,7 @@ def _sizes(given: Specs, settings: Settings, tensors: tuple[str, ...], offsets: 
             f"a dense cache must have one entry for each of the {sequences} sequences, and a paged one needs "
             f"block_table; {_shapes(given)}"
         )
-    _check_rotary(given, sizes.head_size)
+    _check_rotary(given, settings, sizes.head_size)
     return sizes, swapped
 
 
@@ -129,10 +129,14 @@ def _check_ranks(given: Specs, tensors: tuple[str, ...], offsets: str) -> None:
             raise ValueError(f"{name} must have 4 axes, (B, L, H, D); {_shapes(given)}{hint if rank == 3 else ''}")
 
 
-def _check_rotary(given: Specs, head_size: int) -> None:
+def _check_rotary(given: Specs, settings: Settings, head_size: int) -> None:
     if "cos" not in given:
         if "positions" in given:
             raise ValueError("positions only says how far to rotate, so it needs rotary=(cos, sin); got rotary=None")
+        if settings.rotary_interleaved:
+            raise ValueError(
+                "rotary_interleaved only says how to rotate, so it needs rotary=(cos, sin); got rotary=None"
+            )
         return
     cos, sin = given["cos"].shape, given["sin"].shape
     if cos != sin or len(cos) != 2 or 0 in cos or 2 * cos[1] > head_size:
