@@ -166,6 +166,13 @@ def test_a_scale_of_zero_or_below(backend, variant):
     Truth(-q, k, v, causal=True).check({name: reverse[name] for name in ("out", "lse")})
 
 
+@pytest.mark.parametrize("variant", [PACKED])
+def test_a_slope_too_steep_to_divide_by_the_scale_leaves_each_query_its_own_key(backend, variant):
+    q, k, v, _ = variant.inputs(30, 30, batch=(), heads=(1, 1))
+    found = backend.results(q, k, v, **variant.neutral(q, k, scale=1e-7, alibi_slopes=np.float32([1e37])))
+    np.testing.assert_array_equal(found["out"], v)
+
+
 @pytest.mark.parametrize("variant", [ALL_DENSE, ALL_PACKED])
 def test_nan_in_the_padding_gives_the_bits_of_zeros(backend, variant):
     @for_all(backend, variant, share=0.25)

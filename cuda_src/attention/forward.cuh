@@ -21,7 +21,7 @@ class ForwardStrip : public Scoring<false> {
   DEVICE void absorb(const Real (&scales)[2]) {
     if constexpr (kChangesScores) return change_.absorb(scales);
     softmax_.absorb(scales);
-    change_.match(softmax_.to_exponent());
+    change_.adapt_slopes(softmax_.to_exponent());
   }
 
   // Turns q.k into the weights of the values. `kFirst` only saves time.

@@ -16,30 +16,29 @@ struct Score {
 template <bool kKeyRows>
 class ScoreChange {
  public:
-  DEVICE ScoreChange(const Attention& call, const Strip& strip) : call_(call), rows_adjoin_(strip.rows_adjoin) {
+  DEVICE ScoreChange(const Attention& call, const Strip& strip) : call_(call), is_one_run_(strip.is_one_run) {
     const Sequence& sequence = strip.sequence;
     UNROLL
     for (int half = 0; half < 2; ++half) {
       if (kHasAlibi && sequence.index >= 0) {
         const i64 offset = offset_in(call.alibi_slopes, call, sequence.index, strip.heads[half]);
-        slopes_[half] = real_at(call.alibi_slopes, offset) * factors(call).for_slopes;
+        slopes_[half] = bounded(real_at(call.alibi_slopes, offset) * factors(call).for_slopes);
       }
       own_columns_[half] = strip.rows[half] + (kKeyRows ? -sequence.offset : sequence.offset) - column_of(0);
     }
   }
 
-  // Takes on factors that the products lack, if `kChangesScores`. An infinite one would make NaN of a product of 0.
+  // Takes on factors that the products lack, if `kChangesScores`.
   DEVICE void absorb(const Real (&scales)[2]) {
     UNROLL
-    for (int half = 0; half < 2; ++half)
-      first_factors_[half] = clamp<Real>(first_factor() * scales[half], -3e38f, 3e38f);
+    for (int half = 0; half < 2; ++half) first_factors_[half] = bounded(first_factor() * scales[half]);
   }
 
-  // Where the softmax has taken them on instead, and now multiplies by `to_exponent`.
-  DEVICE void match(const Real (&to_exponent)[2]) {
+  // For a softmax that multiplies each row by its own `to_exponent`, instead of the call's.
+  DEVICE void adapt_slopes(const Real (&to_exponent)[2]) {
     UNROLL
     for (int half = 0; half < 2; ++half)
-      slopes_[half] = slopes_[half] * factors(call_).to_exponent * fast_reciprocal(to_exponent[half]);
+      slopes_[half] = bounded(slopes_[half] * factors(call_).to_exponent * fast_reciprocal(to_exponent[half]));
   }
 
   // ALiBi's signed distance to this lane's first slot in a step. It can wrap only for one past every length.
@@ -64,6 +63,9 @@ class ScoreChange {
  private:
   static constexpr float kHidingBias = kSame<BiasElement, float16> ? -65504.f : -1e8f;
 
+  // An infinite factor would make NaN of a product or a distance of 0.
+  static DEVICE Real bounded(Real factor) { return kSame<Real, float> ? clamp<Real>(factor, -3e38f, 3e38f) : factor; }
+
   // What the products meet first: the scale, divided by the cap unless that is extreme.
   DEVICE Real first_factor() const {
     if constexpr (kHasSoftcap) return kHasExtremeCap ? factors(call_).scale : factors(call_).inside_cap;
@@ -73,11 +75,11 @@ class ScoreChange {
   // Eight rows down, the same distances lie eight columns on, so that one subtraction serves two scores.
   DEVICE Real distance_to(const Real (&distances)[2], int half, int slot) const {
     const int column = slot / 2 * 8 + slot % 2;
-    return rows_adjoin_ ? distances[0] - Real(column - 8 * half) : distances[half] - Real(column);
+    return is_one_run_ ? distances[0] - Real(column - 8 * half) : distances[half] - Real(column);
   }
 
   const Attention& call_;
-  bool rows_adjoin_;
+  bool is_one_run_;
   Real first_factors_[2] = {first_factor(), first_factor()};
   Real slopes_[2] = {0, 0};
   int own_columns_[2];  // where ALiBi's distance is 0, less this lane's first column

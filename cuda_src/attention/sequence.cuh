@@ -66,13 +66,13 @@ DEVICE Tile uniform(Tile tile) {
 struct Strip {
   Sequence sequence;
   int heads[2], rows[2];
-  bool rows_adjoin;  // They are the usual ones. The compiler can always tell.
+  bool is_one_run;  // of 16 rows, so that a lane's lie eight apart; known when compiling
 
   DEVICE Strip(const Sequence& sequence, int head0, int row0, int head1, int row1)
-      : sequence(sequence), heads{head0, head1}, rows{row0, row1}, rows_adjoin(false) {}
+      : sequence(sequence), heads{head0, head1}, rows{row0, row1}, is_one_run(false) {}
   DEVICE Strip(const Tile& tile)
       : Strip(tile.sequence, tile.head, tile.first_row + row_of(0), tile.head, tile.first_row + row_of(1)) {
-    rows_adjoin = true;
+    is_one_run = true;
   }
 };
 
