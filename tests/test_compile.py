@@ -173,7 +173,7 @@ def test_long_queries_over_fp8_pages_leave_their_options_enough_registers(head_s
 @pytest.mark.parametrize("window", [(None, 0), (100, 0)])
 @pytest.mark.parametrize(
     ("softcap", "group", "blocks"),
-    [(None, 2, [2, 1]), (None, 1, [2, 1]), (30.0, 1, [2, 1]), (30.0, 2, [2, 1]), (30.0, 4, [2])],
+    [(None, 2, [2, 1]), (None, 1, [1, 2]), (30.0, 1, [1, 2]), (30.0, 2, [2, 1]), (30.0, 4, [2])],
 )
 def test_long_queries_over_the_widest_single_rows_of_fp8(window, softcap, group, blocks):
     options = {"softcap": softcap, "window": window, "group": group}

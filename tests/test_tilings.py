@@ -112,7 +112,7 @@ def test_pairs_of_blocks_take_tile_after_tile(backend, variant, group, count, pa
     In an odd group the blocks take different tokens, and one of them may get none.
     """
     chosen = []
-    monkeypatch.setattr(hopper_choice, "fastest", lambda _, tilings: chosen.append(tilings[0]) or tilings[0])
+    monkeypatch.setattr(hopper_choice, "fastest", lambda _, tilings: chosen.append(tilings[group % 2]) or chosen[-1])
     monkeypatch.setattr(backend.device, "multiprocessors", 2 * pairs + 1)
     if not has_counter:
         monkeypatch.setattr(backend.device, "ticket_counter", lambda stream: -1)
@@ -387,6 +387,10 @@ def test_blocks_pair_over_wide_fp8_rows_unless_longer_tiles_waste_more(heads, to
     assert launched_over_fp8((16, tokens, heads, 256), keys, 1, 8).cluster_blocks == blocks
 
 
+def test_an_invariant_odd_group_keeps_single_blocks():
+    assert launched_over_fp8((16, 64, 8, 256), 16384, 1, 8, batch_invariant=True).cluster_blocks == 1
+
+
 @pytest.mark.parametrize(
     ("batch", "length", "options", "sums_dq"),
     [
@@ -442,7 +446,7 @@ def test_rows_that_32_bit_offsets_cannot_reach_go_to_the_portable_kernel(pages, 
 
 
 @pytest.mark.parametrize(("stride", "kernel"), [(2**30, "forward_hopper"), (-(2**31), "forward_portable")])
-def test_so_do_those_whose_entries_lie_as_far_apart_in_the_table(stride, kernel):
+def test_a_table_that_32_bit_offsets_cannot_reach_goes_to_the_portable_kernel(stride, kernel):
     problem = offline.decode_problem(64, tokens=300, page_size=3, kv_heads=1)
     table = problem.arrays["block_table"]._replace(shape=(2, 2), strides=(1, stride))
     (program,) = offline.programs(dataclasses.replace(problem, arrays={**problem.arrays, "block_table": table}))

@@ -6,11 +6,12 @@
 // take turns on the tensor cores: in its turn, a warpgroup multiplies Q with one key tile and the weights of the one
 // before with V, and then it computes the new weights.
 //
-// Shared memory. A ring each for Q, K and V. An outbox for each warp's output, or else a ring lends a stage for
-// them after each tile. For an fp8 cache, a place where rows land.
+// Shared memory. A ring each for Q, K and V. An outbox for each warp's output, or else the outboxes borrow a stage of K
+// or V at the end of each tile. For an fp8 cache, a place where rows land.
 //
 // Barriers. A stage is filled when its bytes are ready, and free when every warp that reads it has released it. K and V
-// share theirs if one warpgroup loads both. A warp that has the copy engine bring its fp8 has a barrier for that.
+// share theirs if one warpgroup loads both. A warp that has the copy engine bring its fp8 has a barrier for that. Once
+// Q's stage is free, no warp reads the tile's last keys any more, and the outboxes may take their place.
 //
 // Pairs. Two blocks may attend to different queries of one KV head, and each fill half of both their stages of K. Such
 // a stage is free when the warps of both have released it.

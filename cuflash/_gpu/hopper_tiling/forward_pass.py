@@ -89,6 +89,8 @@ def _tilings_by_rows(tiler: "_Tiler", tall: list[Forward]) -> list[Forward]:
     # Such rows leave shared memory no bandwidth, unless two blocks share them out.
     if tiler.widens_most and tiler.widens_single_rows:
         pair = tiler.tiling(block._replace(cluster_blocks=2))
+        if not pair.pairs_heads:  # A short chunk would leave one of its blocks idle, so it is not the first choice.
+            return [alone, pair]
         return [pair] if pair.ticket_tokens == alone.ticket_tokens else [pair, alone]
     return [*tall, alone]
 
