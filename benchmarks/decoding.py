@@ -100,6 +100,10 @@ _UNUSUAL_PROMPTS = (
     Batch("group2-window", *_PROMPT_SHAPES["prompts"], 16, window=1024),
     Batch("softcap-mha", *_PROMPT_SHAPES["prompts"], 16, 16, 256, softcap=2.0),
     Batch("alibi-mha", *_PROMPT_SHAPES["prompts"], 16, 16, 256, slope=2**-8),
+    # These sizes take as long to widen as 16 channels more.
+    Batch("alibi-d240", *_PROMPT_SHAPES["prompts"], dim=240, slope=2**-8),
+    Batch("alibi-mha-d240", *_PROMPT_SHAPES["prompts"], 16, 16, 240, slope=2**-8),
+    Batch("alibi-window-d208", *_PROMPT_SHAPES["prompts"], dim=208, window=1024, slope=2**-8),
     Batch("softcap-window", *_PROMPT_SHAPES["prompts"], dim=256, window=1024, softcap=2.0),
     Batch("softcap-packed", (8192,) * 4, (2048,) * 4, dim=256, softcap=2.0),
 )
@@ -131,7 +135,7 @@ def run(report: Report, backend: str) -> None:
         with report.attempt(batch.name):
             _beside_peers(report, batch, backend, peers)
 
-    columns = {"case": ("<24", ""), "us": (">8", ".1f"), "against": (">10", ""), "its_us": (">8", ".1f")}
+    columns = {"case": ("<28", ""), "us": (">8", ".1f"), "against": (">10", ""), "its_us": (">8", ".1f")}
     report.table("caches", "Other batches and caches", columns | dict.fromkeys(("speed", "unrounded"), (">9", ".3f")))
     for batch, other in COMPARED:
         with report.attempt(batch.name):
