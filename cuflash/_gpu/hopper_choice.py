@@ -48,7 +48,7 @@ def _duration(builder: Builder, tiling: Forward) -> float:
     problem, rows, keys = builder.problem, tiling.ticket_tokens, tiling.tile_keys
     schedule, length = builder.schedule(rows, tile_heads=tiling.ticket_heads), _usual_lengths(problem)[0]
     is_shared = tiling.tile_heads > 1 and tiling.tile_queries > 128
-    key_times = _key_times(problem, is_shared)
+    key_times = _key_times(builder, is_shared)
     step_keys, tile_keys = float(keys), _SHARED_TILE_KEYS if is_shared else _TILE_KEYS
     if tiling.cluster_blocks > 1:
         tile_keys = _PAIR_TILE_KEYS
@@ -84,10 +84,12 @@ def _duration(builder: Builder, tiling: Forward) -> float:
     return max(waves * sum(times) / count, times[0], rounds * first_of_last_wave)
 
 
-def _key_times(problem: Problem, is_shared: bool) -> dict[int, float]:
+def _key_times(builder: Builder, is_shared: bool) -> dict[int, float]:
+    problem, features = builder.problem, builder.features
     if problem.softcap is not None or "alibi_slopes" in problem.arrays:
         return _CHANGED_KEY_TIMES
-    if 64 < max(compiled_sizes(problem)) < 128:
+    # Over the few steps of a window, a tall tile of fp8 gains no more at these sizes than at 128.
+    if 64 < max(compiled_sizes(problem)) < 128 and not (features.is_quantized and features.has_window_left):
         return _SMALL_HEAD_KEY_TIMES
     if is_shared and isinstance(problem, Decode):
         return _CACHED_KEY_TIMES
