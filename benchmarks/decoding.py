@@ -100,10 +100,13 @@ _UNUSUAL_PROMPTS = (
     Batch("group2-window", *_PROMPT_SHAPES["prompts"], 16, window=1024),
     Batch("softcap-mha", *_PROMPT_SHAPES["prompts"], 16, 16, 256, softcap=2.0),
     Batch("alibi-mha", *_PROMPT_SHAPES["prompts"], 16, 16, 256, slope=2**-8),
-    # These sizes take as long to widen as 16 channels more.
+    # These sizes widen the most padding, and their heads start amid sectors of memory.
+    Batch("softcap-mha-d240", *_PROMPT_SHAPES["prompts"], 16, 16, 240, softcap=2.0),
     Batch("alibi-d240", *_PROMPT_SHAPES["prompts"], dim=240, slope=2**-8),
     Batch("alibi-mha-d240", *_PROMPT_SHAPES["prompts"], 16, 16, 240, slope=2**-8),
     Batch("alibi-window-d208", *_PROMPT_SHAPES["prompts"], dim=208, window=1024, slope=2**-8),
+    Batch("window-d208", *_PROMPT_SHAPES["prompts"], dim=208, window=1024),
+    Batch("group2-window-d112", *_PROMPT_SHAPES["prompts"], 16, dim=112, window=1024),
     Batch("softcap-window", *_PROMPT_SHAPES["prompts"], dim=256, window=1024, softcap=2.0),
     Batch("softcap-packed", (8192,) * 4, (2048,) * 4, dim=256, softcap=2.0),
 )

@@ -81,6 +81,7 @@ CACHES = [
     CacheCase(variants.LARGE_CAPPED_FP8, (40,), (200,), kv_heads=1, group=1, page_size=3),
     CacheCase(variants.LARGE_BUSY_FP8, (40, 1, 70), (200, 9, 70), kv_heads=1, group=4, page_size=3),
     CacheCase(variants.LARGE_FP8, (256,), (4000,), kv_heads=1, group=1, page_size=1),
+    CacheCase(variants.LARGE_BUSY_FP8, (40,), (70,), kv_heads=4, group=1, page_size=3),
     CacheCase(variants.NARROW_FP8, (150,), (3000,), kv_heads=1, group=4),
     CacheCase(variants.SLOPED_FP8, (100,), (300,), kv_heads=1, group=2),
     CacheCase(variants.SMALL_FP8, (40,), (700,), kv_heads=1, group=3),

@@ -167,12 +167,29 @@ def test_heads_that_share_a_tile_keep_their_own_rows_and_sinks(backend, variant,
 
 
 @on_hopper
-@pytest.mark.parametrize("variant", [variant("bfloat16", sizes, "causal paged fp8") for sizes in [80, (160, 208)]])
+@pytest.mark.parametrize("variant", [variant("bfloat16", sizes, "causal paged fp8") for sizes in [80, (160, 208), 224]])
 @pytest.mark.parametrize("page_size", [1, 8, 16, 32])
 def test_fp8_rows_that_end_in_a_stub(backend, variant, page_size):
     case = CacheCase(variant, (50, 50), (50, 333), kv_heads=2, group=1, page_size=page_size, stray_pages=True)
     *arrays, options = case.decode()
     check_decode(backend, *arrays, **options)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "variant",
+    [
+        *(variant("bfloat16", sizes, "causal paged fp8") for sizes in [112, 208, 240, (112, 176), (96, 240)]),
+        variant("float16", (240, 208), "causal paged packed fp8 window softcap alibi draft"),
+    ],
+)
+@pytest.mark.parametrize(("group", "storage"), [(1, "compact"), (2, "side by side")])
+def test_fp8_heads_after_every_lead(first_or_last, variant, group, storage, monkeypatch):
+    """Each head starts at another place in 64 bytes. A block takes one after the other, and rows of five differ too."""
+    monkeypatch.setattr(first_or_last.device, "multiprocessors", 2)
+    case = CacheCase(variant, (40, 40), (40, 150), 5, group, page_size=3, storage=storage, stray_pages=True)
+    *arrays, options = case.decode()
+    check_decode(first_or_last, *arrays, **options)
 
 
 @on_hopper
@@ -372,6 +389,11 @@ def test_shared_tiles_over_a_roomy_cache_are_tall():
 def test_tiles_over_fp8_are_tall_unless_edges_and_waves_waste_more(group, batch, tokens, keys, window, rows):
     program = launched_over_fp8((batch, tokens, 16, 128), keys, 16, 16 // group, window=window)
     assert program.constants["tile_queries"] == rows
+
+
+@pytest.mark.parametrize(("batch", "rows"), [(2, 128), (6, 192)])
+def test_a_window_over_small_heads_of_fp8_gets_tall_tiles_only_in_many_waves(batch, rows):
+    assert launched_over_fp8((batch, 4096, 16, 112), 8192, 1, 8, window=(1024, 0)).constants["tile_queries"] == rows
 
 
 @pytest.mark.parametrize(("tokens", "keys", "step"), [(4096, 8192, 96), (1024, 1024, 64)])

@@ -25,12 +25,18 @@ DEVICE void widen_step(SwizzledTile<Factor, kTileKeys, kChannels>& stage, const 
   };
   UNROLL
   for (int item = 0; item < kLandedChunks; ++item) read(item);
-  const u32 usual = shared_address(&stage) + warp.own.stage, stub = shared_address(&stage) + warp.own.stub.stage;
+  const u32 own = shared_address(&stage) + warp.own.stage, stub = shared_address(&stage) + warp.own.stub.stage;
+  u32 later = own;                      // from where the later pieces count
+  if constexpr (kHasLead<kChannels>) {  // After a first chunk in the last slab, they go on in the first.
+    later -= sizeof(stage);
+    pin(later);  // or the choice takes a register through the loop
+    later = warp.own.stage < sizeof(stage.slabs[0]) ? own : later;
+  }
   UNROLL
   for (int item = 0; item < kItems; ++item) {
     const Chunk chunk = chunks[item % kLandedChunks];
     const int piece = item % kPieces;
-    const u32 first = is_stub<kChannels, kTurns>(piece) ? stub : usual;
+    const u32 first = is_stub<kChannels, kTurns>(piece) ? stub : piece > 0 ? later : own;
     UNROLL
     for (int half = 0; half < 2; ++half) {
       void* wide = stage.moved(first, rows_to_turn(item / kPieces), piece * kPieceChannels + 8 * half);
@@ -47,7 +53,7 @@ class Fp8RowFeed : public RowSource<kChannels, kTurns> {
   using Stage = SwizzledTile<Factor, kTileKeys, kChannels>;
 
  public:
-  DEVICE Fp8RowFeed(const LoadingWarp& warp, CacheAccess cache, Stage* stages)
+  DEVICE Fp8RowFeed(LoadingWarp& warp, CacheAccess cache, Stage* stages)
       : RowSource<kChannels, kTurns>(warp, cache), stages_(stages) {}
 
   DEVICE void ask(int stage) const {

@@ -10,7 +10,7 @@
 template <int kChannels>
 class CopyingFeed : public RowSource<kChannels> {
  public:
-  DEVICE CopyingFeed(const LoadingWarp& warp, CacheAccess cache, KeyStages<kChannels>& stages)
+  DEVICE CopyingFeed(LoadingWarp& warp, CacheAccess cache, KeyStages<kChannels>& stages)
       : RowSource<kChannels>(warp, cache), stages_(stages) {}
 
   DEVICE void fill(int stage) const {

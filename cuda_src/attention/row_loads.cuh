@@ -79,13 +79,13 @@ class RowFinder {
 template <int kChannels, int kTurns = kKeyTurns>
 class RowSource {
  public:
-  DEVICE RowSource(const LoadingWarp& warp, CacheAccess cache)
-      : warp_(warp), cache_(cache.tensor), steps_(cache.steps) {}
+  DEVICE RowSource(LoadingWarp& warp, CacheAccess cache) : warp_(warp), cache_(cache.tensor), steps_(cache.steps) {}
 
   DEVICE void aim_at_head(int head) {
-    const u32 chunk_bytes = warp_.own.landing % kPieceBytes;  // a chunk's place in its piece, without a register
     const CacheElement* first = cache_row<CacheElement>(cache_, {0, 0}, head);
-    origin_ = opaque_global(reinterpret_cast<const u8*>(first) + chunk_bytes);
+    lead_ = kHasLead<kChannels> ? reinterpret_cast<u64>(first) & kLongestLead : 0;
+    origin_ = opaque_global(reinterpret_cast<const u8*>(first) - lead_ + warp_.own.chunk_bytes());
+    if constexpr (kHasLead<kChannels>) warp_.own.follow<kChannels>(lead_);
   }
 
   DEVICE void aim_at(const RowFinder& finder) {
@@ -104,20 +104,28 @@ class RowSource {
       const u32 offset = offsets_[turn];
       const u8* row = advanced<kRowShift>(origin_, offset);
       UNROLL
-      for (int piece = 0; piece < kPieces; ++piece) {
-        if (has_turn(warp_.index, turn) && has_chunk<kChannels>(piece))
-          cp_async(place(turn, piece), row + kPieceBytes * piece, offset != kNoRow && is_stored(piece));
+      for (int piece = 0; piece < kCopiedPieces; ++piece) {
+        if (has_turn(warp_.index, turn) && is_in_row(piece))
+          cp_async(place(turn, piece % kPieces), row + kPieceBytes * piece, offset != kNoRow && is_stored(piece));
       }
     }
     cp_async_commit();
   }
 
  protected:
-  const LoadingWarp& warp_;
+  LoadingWarp& warp_;
 
  private:
-  static constexpr int kPieces = kRowPieces<kChannels>, kPieceBytes = kRowLanes * sizeof(Chunk);
+  static constexpr int kPieces = kRowPieces<kChannels>;
+  static constexpr int kCopiedPieces = kRowPieces<kChannels + kHasLead<kChannels> * kLongestLead>;
   static constexpr u32 kNoRow = ~0u;
+
+  // Whether this lane's chunk of a piece lies neither in the lead nor past the row's end.
+  DEVICE bool is_in_row(int piece) const {
+    if constexpr (!kHasLead<kChannels>) return has_chunk<kChannels>(piece);
+    const bool is_inner = piece > 0 && (piece + 1) * kPieceBytes <= kChannels;
+    return is_inner || piece * kPieceBytes + warp_.own.chunk_bytes() - lead_ < kChannels;
+  }
 
   // Head sizes are compiled in steps of 16, so a last chunk of eight channels may be missing.
   DEVICE bool is_stored(int piece) const {
@@ -127,5 +135,6 @@ class RowSource {
   const Tensor& cache_;
   const RowSteps& steps_;
   const u8* origin_;
+  u32 lead_;
   u32 offsets_[kTurns];
 };

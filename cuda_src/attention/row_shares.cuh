@@ -16,6 +16,7 @@ constexpr int kRowLanes = !kIsQuantized && (kHeadSize > 160 || kValueSize > 160)
 
 constexpr int kTurnKeys = 128 / kRowLanes, kKeyTurns = ceil_div(kTileKeys, kTurnKeys);
 constexpr int kChunkChannels = 16 / sizeof(CacheElement), kPieceChannels = kRowLanes * kChunkChannels;
+constexpr int kPieceBytes = kRowLanes * sizeof(Chunk);
 static_assert(kKeyTurns <= kRowLanes);
 
 constexpr int kRunKeys = kLandsBoxes ? kBoxKeys : 8;
@@ -26,6 +27,14 @@ static_assert(kStages % kLandedSteps == 0);
 template <int kChannels>
 constexpr int kRowPieces = ceil_div(kChannels, kPieceChannels);
 
+// Heads of fp8 that lie end to end may start amid an aligned piece of memory, after a lead. A copy is slower unless it
+// takes such a piece and keeps it whole, so these rows land with their lead. What then overhangs their last piece fills
+// the lead. Other sizes gain too little, or lack the registers.
+template <int kChannels>
+constexpr bool kHasLead =
+    kIsQuantized && !kLandsBoxes && kLoaders == 2 && (kChannels == 112 || kChannels == 208 || kChannels == 240);
+constexpr int kLongestLead = kPieceBytes - sizeof(Chunk);
+
 // In the landing, where boxes take whole slabs of two pieces.
 template <int kChannels>
 constexpr int kLandedPieces = kRowPieces<kChannels> + (kLandsBoxes && kRowPieces<kChannels> % 2);
@@ -33,8 +42,8 @@ constexpr int kLandedPieces = kRowPieces<kChannels> + (kLandsBoxes && kRowPieces
 // A last piece of fp8 that needs only half a quad is a stub. Two turns widen theirs at once: the upper half of each
 // quad takes a stub of the later turn, from the row `^ kStubTwist`, which keeps it off the banks of the others.
 template <int kChannels, int kTurns = kKeyTurns>
-constexpr bool kHasStubs =
-    kIsQuantized && kTurns > 1 && kTileKeys % (2 * kTurnKeys) == 0 && (kChannels - 1) % kPieceChannels < 32;
+constexpr bool kHasStubs = kIsQuantized && !kHasLead<kChannels> && kTurns > 1 && kTileKeys % (2 * kTurnKeys) == 0 &&
+                           (kChannels - 1) % kPieceChannels < 32;
 constexpr int kStubTwist = 6;
 
 // Two neighbouring quads share a pass of shared memory. Rows r and r ^ 5 keep them on different banks, both where they
@@ -121,6 +130,17 @@ struct OwnPlaces : Places {
         stub(*this) {
     if constexpr (kAnyStubs) stub = {stub_spot(), landing, any};
   }
+
+  // After a lead, a thread has other chunks of its row. If its first lies in the lead, that is one of the last piece.
+  template <int kChannels>
+  DEVICE void follow(u32 lead) {
+    constexpr u32 kPadded = kRowPieces<kChannels> * kPieceChannels;
+    const u32 first_row = stage / 128 % kTileKeys, channel = (chunk_bytes() + kPadded - lead) % kPadded;
+    stage = kept(SwizzledTile<Factor, kTileKeys, kChannels>::offset_of(first_row, channel));
+  }
+
+  // A chunk's place in its piece, without a register.
+  DEVICE u32 chunk_bytes() const { return landing % kPieceBytes; }
 
   // Call it for each tile, or all that follows from them takes registers too. With two landed steps and no window,
   // pinning `landing` makes ptxas 13.4 and later spill.

@@ -18,6 +18,11 @@ struct alignas(1024) SwizzledTile {
     return &slabs[column / kSlabColumns][row][column % kSlabColumns ^ row % 8 * kChunkColumns];
   }
 
+  // The same in bytes from the start.
+  static DEVICE u32 offset_of(u32 row, u32 column) {
+    return (column / kSlabColumns * kRows + row) * 128 + (column % kSlabColumns ^ row % 8 * kChunkColumns) * sizeof(T);
+  }
+
   // The place a multiple of 8 rows below that at `address`, and `columns` to the right. These must share no bit with
   // its own column. Unlike `at`, this needs no register for each place.
   static DEVICE void* moved(u32 address, int rows, int columns) {

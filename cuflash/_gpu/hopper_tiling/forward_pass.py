@@ -214,14 +214,16 @@ class _Tiler:
 
     def _landed_chunks(self, block: _Block, lands_boxes: bool, landed_steps: int) -> int:
         features, has_wide_numbers = self.features, self.features.page_number == "i64"
+        sizes = {self.head_size, self.value_size}
+        with_lead = set() if lands_boxes else sizes & {208, 240}  # attention/row_shares.cuh has leads and stubs
+        has_stubs = any(0 < size % 64 <= 32 for size in sizes - with_lead)
         # A loading warp with 32 registers has room for one chunk. Boxes leave it more, since no lane has an address,
         # and so do the few rows that it has of a large head's step.
         chunks = max(1 + (block.loader_registers - 32) // 8, landed_steps)
         if lands_boxes:
             chunks += 1 if self.is_irregular else 2
         elif self.size > 128 and _has_light_options(features) and not has_wide_numbers:
-            chunks += 1
-        has_stubs = any(0 < part % 64 <= 32 for part in (self.head_size, self.value_size))  # attention/row_shares.cuh
+            chunks += block.cluster_blocks > 1 or not with_lead  # In a single block, a lead takes its registers.
         if has_stubs and features.has_softcap and (self.packed or has_wide_numbers):
             chunks = max(chunks - 1, landed_steps)
         return chunks * features.is_quantized
@@ -239,6 +241,8 @@ class _Tiler:
                 early = 16  # So few keys take no registers from Q.
             elif self.features.has_window_left and keys > 64:
                 for_keys += 4  # The window's edge takes the last few.
+        elif self.widens_single_rows and self.features.has_window_left and not self.options:
+            for_keys += 4 * (self.size > 192 and not self.widens_most)  # likewise
         spare = block.consumer_registers - self.value_size // 2 - for_keys
         return min(self.head_size, _held_channels(self.features, spare)), early
 
