@@ -138,7 +138,7 @@ def run(report: Report, backend: str) -> None:
         with report.attempt(batch.name):
             _beside_peers(report, batch, backend, peers)
 
-    columns = {"case": ("<28", ""), "us": (">8", ".1f"), "against": (">10", ""), "its_us": (">8", ".1f")}
+    columns = {"case": ("<29", ""), "us": (">8", ".1f"), "against": (">10", ""), "its_us": (">8", ".1f")}
     report.table("caches", "Other batches and caches", columns | dict.fromkeys(("speed", "unrounded"), (">9", ".3f")))
     for batch, other in COMPARED:
         with report.attempt(batch.name):
