@@ -13,7 +13,7 @@ One block runs at a time, or the two of a cluster, which then have at most 512 t
 
 from .build import EmulatorError, available
 from .calls import append, attention, attention_backward, decode, default_device, run
-from .device import EmulatedDevice, allocate, empty, upload
+from .device import EmulatedDevice, allocate, empty, upload, withhold
 
 __all__ = [
     "EmulatedDevice",
@@ -28,4 +28,5 @@ __all__ = [
     "empty",
     "run",
     "upload",
+    "withhold",
 ]

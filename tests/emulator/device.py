@@ -52,10 +52,16 @@ def upload(array, *, writable=False):
     reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, array.strides, strict=True)]
     before = -sum(reach for reach in reaches if reach < 0)
     size = sum(map(abs, reaches)) + array.itemsize
-    memory = allocate(size, writable=writable, misalignment=(array.ctypes.data - before) % 16)
+    memory = allocate(size, writable=writable, misalignment=(array.ctypes.data - before) % 256)
     copy = np.ndarray(array.shape, array.dtype, memory, before, array.strides)
     copy[...] = array
     return copy
+
+
+def withhold(copy, rows):
+    """Kernels may no longer access these last rows of a compact array that `upload` gave."""
+    size, writable = _ranges[copy.ctypes.data]
+    _ranges[copy.ctypes.data] = size - rows * copy.strides[0], writable
 
 
 class EmulatedDevice:
