@@ -152,10 +152,13 @@ def test_capped_and_packed_queries_over_fp8_rows_that_end_in_a_stub():
     assert_clean(offline.decode_problem(224, tokens=300, page_size=8, given=("k_scale", "cu_seqlens_q"), softcap=30.0))
 
 
-@pytest.mark.parametrize("page_size", [1, 16])
-@pytest.mark.parametrize("head_size", [128, 256])
-def test_long_queries_over_fp8_pages_with_wide_numbers(head_size, page_size):
-    problem = offline.decode_problem(head_size, tokens=300, page_size=page_size, given=("k_scale",))
+@pytest.mark.parametrize(
+    ("head_size", "page_size", "options"),
+    [*itertools.product([128, 256], [1, 16], [{}]), (112, 1, {"group": 1, "window": (100, 0)})],
+    ids=str,
+)
+def test_long_queries_over_fp8_pages_with_wide_numbers(head_size, page_size, options):
+    problem = offline.decode_problem(head_size, tokens=300, page_size=page_size, given=("k_scale",), **options)
     table = problem.arrays["block_table"]._replace(dtype="int64")
     assert_clean(dataclasses.replace(problem, arrays={**problem.arrays, "block_table": table}))
 

@@ -185,7 +185,7 @@ def test_fp8_rows_that_end_in_a_stub(backend, variant, page_size):
 )
 @pytest.mark.parametrize(("group", "storage"), [(1, "compact"), (2, "side by side")])
 def test_fp8_heads_after_every_lead(first_or_last, variant, group, storage, monkeypatch):
-    """Each head starts at another place in 64 bytes. A block takes one after the other, and rows of five differ too."""
+    """A block takes heads with different leads in turn. With five heads, a head's rows differ in theirs too."""
     monkeypatch.setattr(first_or_last.device, "multiprocessors", 2)
     case = CacheCase(variant, (40, 40), (40, 150), 5, group, page_size=3, storage=storage, stray_pages=True)
     *arrays, options = case.decode()

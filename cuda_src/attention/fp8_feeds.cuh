@@ -26,8 +26,9 @@ DEVICE void widen_step(SwizzledTile<Factor, kTileKeys, kChannels>& stage, const 
   UNROLL
   for (int item = 0; item < kLandedChunks; ++item) read(item);
   const u32 own = shared_address(&stage) + warp.own.stage, stub = shared_address(&stage) + warp.own.stub.stage;
-  u32 later = own;                      // from where the later pieces count
-  if constexpr (kHasLead<kChannels>) {  // After a first chunk in the last slab, they go on in the first.
+  // Piece p goes p slabs past `later`. If a lead put piece 0 in the last slab, piece 1 must wrap to the first.
+  u32 later = own;
+  if constexpr (kHasLead<kChannels>) {
     later -= sizeof(stage);
     pin(later);  // or the choice takes a register through the loop
     later = warp.own.stage < sizeof(stage.slabs[0]) ? own : later;

@@ -81,6 +81,7 @@ class RowSource {
  public:
   DEVICE RowSource(LoadingWarp& warp, CacheAccess cache) : warp_(warp), cache_(cache.tensor), steps_(cache.steps) {}
 
+  // All rows are copied as if they had the first one's lead. Where they do not, that costs only time.
   DEVICE void aim_at_head(int head) {
     const CacheElement* first = cache_row<CacheElement>(cache_, {0, 0}, head);
     lead_ = kHasLead<kChannels> ? reinterpret_cast<u64>(first) & kLongestLead : 0;
@@ -120,7 +121,7 @@ class RowSource {
   static constexpr int kCopiedPieces = kRowPieces<kChannels + kHasLead<kChannels> * kLongestLead>;
   static constexpr u32 kNoRow = ~0u;
 
-  // Whether this lane's chunk of a piece lies neither in the lead nor past the row's end.
+  // Whether this lane's chunk of a piece lies neither past the row's end nor in the lead, where the channel wraps.
   DEVICE bool is_in_row(int piece) const {
     if constexpr (!kHasLead<kChannels>) return has_chunk<kChannels>(piece);
     const bool is_inner = piece > 0 && (piece + 1) * kPieceBytes <= kChannels;

@@ -27,13 +27,14 @@ static_assert(kStages % kLandedSteps == 0);
 template <int kChannels>
 constexpr int kRowPieces = ceil_div(kChannels, kPieceChannels);
 
-// Heads of fp8 that lie end to end may start amid an aligned piece of memory, after a lead. A copy is slower unless it
-// takes such a piece and keeps it whole, so these rows land with their lead. What then overhangs their last piece fills
-// the lead. Other sizes gain too little, or lack the registers.
+// A row's lead is its address modulo the bytes of a piece. A copy is fastest if it takes an aligned piece and keeps it
+// whole, so fp8 rows of these sizes land after their lead, and wrap around: of 240 channels after a lead of 48, the
+// last 32 land first. Other sizes gain too little or lack the registers, as 112 does beside wide page numbers.
+// K and V have different leads, and so need a warpgroup each.
 template <int kChannels>
-constexpr bool kHasLead =
-    kIsQuantized && !kLandsBoxes && kLoaders == 2 && (kChannels == 112 || kChannels == 208 || kChannels == 240);
-constexpr int kLongestLead = kPieceBytes - sizeof(Chunk);
+constexpr bool kHasLead = kIsQuantized && !kLandsBoxes && kLoaders == 2 &&
+                          (kChannels == 208 || kChannels == 240 || (kChannels == 112 && sizeof(PageNumber) < 8));
+constexpr int kLongestLead = kPieceBytes - sizeof(Chunk);  // and the mask of any
 
 // In the landing, where boxes take whole slabs of two pieces.
 template <int kChannels>
@@ -131,7 +132,7 @@ struct OwnPlaces : Places {
     if constexpr (kAnyStubs) stub = {stub_spot(), landing, any};
   }
 
-  // After a lead, a thread has other chunks of its row. If its first lies in the lead, that is one of the last piece.
+  // Moves `stage` to the channels that land at this thread's first place. Inside the lead, those are of the last slab.
   template <int kChannels>
   DEVICE void follow(u32 lead) {
     constexpr u32 kPadded = kRowPieces<kChannels> * kPieceChannels;

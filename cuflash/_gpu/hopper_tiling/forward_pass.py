@@ -215,7 +215,8 @@ class _Tiler:
     def _landed_chunks(self, block: _Block, lands_boxes: bool, landed_steps: int) -> int:
         features, has_wide_numbers = self.features, self.features.page_number == "i64"
         sizes = {self.head_size, self.value_size}
-        with_lead = set() if lands_boxes else sizes & {208, 240}  # attention/row_shares.cuh has leads and stubs
+        # The large sizes that land after a lead, and those that end in a stub; see attention/row_shares.cuh.
+        with_lead = set() if lands_boxes else sizes & {208, 240}
         has_stubs = any(0 < size % 64 <= 32 for size in sizes - with_lead)
         # A loading warp with 32 registers has room for one chunk. Boxes leave it more, since no lane has an address,
         # and so do the few rows that it has of a large head's step.
@@ -223,7 +224,7 @@ class _Tiler:
         if lands_boxes:
             chunks += 1 if self.is_irregular else 2
         elif self.size > 128 and _has_light_options(features) and not has_wide_numbers:
-            chunks += block.cluster_blocks > 1 or not with_lead  # In a single block, a lead takes its registers.
+            chunks += 0 if with_lead and block.cluster_blocks == 1 else 1  # A lead takes those registers.
         if has_stubs and features.has_softcap and (self.packed or has_wide_numbers):
             chunks = max(chunks - 1, landed_steps)
         return chunks * features.is_quantized
