@@ -13,6 +13,7 @@ from support.dry_run import DryRun
 from support.variants import (
     CAPPED_FP8,
     CAUSAL,
+    FP8_AFTER_LEADS,
     FP8_CACHE,
     FULL,
     LARGE_BUSY_FP8,
@@ -176,13 +177,7 @@ def test_fp8_rows_that_end_in_a_stub(backend, variant, page_size):
 
 
 @on_hopper
-@pytest.mark.parametrize(
-    "variant",
-    [
-        *(variant("bfloat16", sizes, "causal paged fp8") for sizes in [112, 208, 240, (112, 176), (96, 240)]),
-        variant("float16", (240, 208), "causal paged packed fp8 window softcap alibi draft"),
-    ],
-)
+@pytest.mark.parametrize("variant", FP8_AFTER_LEADS)
 @pytest.mark.parametrize(("group", "storage"), [(1, "compact"), (2, "side by side")])
 def test_fp8_heads_after_every_lead(first_or_last, variant, group, storage, monkeypatch):
     """A block takes heads with different leads in turn. With five heads, a head's rows differ in theirs too."""

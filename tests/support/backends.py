@@ -22,6 +22,7 @@ from support.storage import poisoned
 from support.variants import (
     CACHE_PLAIN,
     CAPPED_FP8,
+    FP8_AFTER_LEADS,
     LARGE_BUSY_FP8,
     LARGE_CAPPED_FP8,
     LARGE_FP8,
@@ -192,7 +193,7 @@ def available():
     ]
     if card.architecture == 90:  # Small cases fill a small card, and so take any tiling and either way backward.
         small = [*PLAIN, *WIDE_PLAIN, *CACHE_PLAIN, MIXED, SMALL_FP8, CAPPED_FP8, LARGE_FP8]
-        small += [LARGE_CAPPED_FP8, LARGE_BUSY_FP8, LARGE_SLOPED_FP8]
+        small += [LARGE_CAPPED_FP8, LARGE_BUSY_FP8, LARGE_SLOPED_FP8, *FP8_AFTER_LEADS]
         others.append(OtherCard("hopper_small", "hopper", small, multiprocessors=2))
     return [*on_host, *(CuPyBackend(family, family) for family in families), *others]
 

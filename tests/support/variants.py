@@ -129,6 +129,10 @@ LARGE_BUSY_FP8 = variant("float16", 240, "causal paged packed fp8 window key_ran
 LARGE_SLOPED_FP8 = variant("bfloat16", (240, 256), "causal paged fp8 alibi sinks rotary")  # and here K is the narrower
 SLOPED_FP8 = variant("bfloat16", 128, "causal paged fp8 alibi")
 CAPPED_FP8 = variant("bfloat16", (192, 144), "causal paged fp8 softcap")  # whose rows end inside a slab
+FP8_AFTER_LEADS = [  # on small pages, these rows land as they lie in memory
+    *(variant("bfloat16", sizes, "causal paged fp8") for sizes in [112, 208, 240, (112, 176), (96, 240)]),
+    variant("float16", (240, 208), "causal paged packed fp8 window softcap alibi draft"),
+]
 ODD_CACHE = variant("bfloat16", 46, "causal paged rotary")
 _CACHE_COMMON = "window key_range alibi softcap reversed draft sinks rotary positions"
 ALL_PAGED = variant("float16", 64, f"{_CACHE_COMMON} causal paged packed interleaved fp8 invariant")
