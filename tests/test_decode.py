@@ -149,6 +149,11 @@ def test_long_prompt_chunks_on_fp8_rows_of_other_widths(backend, variant):
     check_case(backend, case)
 
 
+@pytest.mark.parametrize("variant", [variant("bfloat16", 240, f"causal fp8 alibi {more}") for more in ("", "paged")])
+def test_long_prompt_chunks_on_single_rows_that_boxes_could_bring(backend, variant):
+    check_case(backend, CacheCase(variant, (50, 50), (50, 333), kv_heads=4, group=2, page_size=16))
+
+
 @pytest.mark.parametrize(
     "variant",
     [

@@ -123,9 +123,11 @@ class _Tiler:
         self.key_registers = 3 / 4 + features.has_bias * ITEM_BYTES[features.bias_element] / 8
 
         self.by_rows = loads_rows(head_size, value_size, features, page_size)
-        self.may_land_boxes = features.is_quantized and page_size % 8 == 0 and min(head_size, value_size) > 64
+        narrower = min(head_size, value_size)
+        prefers_rows = narrower == 240 and features.has_alibi  # Boxes are then slower at their worst.
+        self.may_land_boxes = features.is_quantized and page_size % 8 == 0 and narrower > 64 and not prefers_rows
         self.widens_single_rows = features.is_quantized and not self.may_land_boxes
-        self.widens_most = features.is_quantized and min(head_size, value_size) > 224
+        self.widens_most = features.is_quantized and narrower > 224
         # Of a key that waits to be widened. Boxes take whole slabs.
         landed = sum(round_up(part, 128 if self.may_land_boxes else 64) for part in (head_size, value_size))
         self.landing_bytes = landed * features.is_quantized
