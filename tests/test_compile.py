@@ -206,6 +206,10 @@ def test_a_draft_beside_key_ranges_over_small_heads():
     assert_clean(offline.decode_problem(64, tokens=300, given=("k_scale", "draft_mask", "range_start")))
 
 
+def test_a_pair_of_blocks_whose_rows_end_inside_a_slab():
+    assert_clean(offline.decode_problem(240, tokens=300, page_size=1, given=("k_scale",)))
+
+
 @pytest.mark.parametrize("window", [(None, 0), (100, 0)])
 @pytest.mark.parametrize("head_size", [112, 208, 224, 240])
 def test_single_rows_of_fp8_that_end_inside_a_slab(head_size, window):
